@@ -42,7 +42,7 @@ def prepare(operands: PoolLogsumexp) -> Forward:
         sums = plan.scratch(batch, channels, pieces)
         plan.launch(
             _sum_planes, batch * channels * pieces,
-            plan.input, sums, pixels, pieces, steps, ALIGNED=pixels % 4 == 0, **launch,
+            plan.input, sums, pixels, pieces, steps, **launch,
         )  # fmt: skip
         plan.launch(
             _project_logsumexp, batch,
@@ -57,18 +57,22 @@ def prepare(operands: PoolLogsumexp) -> Forward:
 @Kernel
 def _sum_planes(
     x_ptr: tl.tensor, sums_ptr: tl.tensor, pixels: tl.int64, pieces: tl.int32, steps: tl.int32,
-    ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    pixels = pixels.to(tl.int64)
-    if ALIGNED:  # shows the compiler that 16-byte loads are safe
-        pixels = pixels // 4 * 4
-    start = (tl.program_id(0) % pieces).to(tl.int64) * steps * BLOCK
-    x_ptr += tl.program_id(0) // pieces * pixels
+    piece = tl.program_id(0) % pieces
+    start = tl.program_id(0) // pieces * pixels.to(tl.int64)
+    end = start + pixels
+    # Between these two, 16-byte loads are safe. The first piece adds the few values outside.
+    inner_start, inner_end = (start + 3) // 4 * 4, end // 4 * 4
+    few = tl.arange(0, 8)
+    outer = tl.where(few < 4, inner_start - 1 - few, tl.maximum(inner_start, inner_end) + few - 4)
+    rest = tl.load(x_ptr + outer, (piece == 0) & (start <= outer) & (outer < end), 0.0)
+    first = inner_start + piece.to(tl.int64) * steps * BLOCK
     total = tl.zeros([BLOCK], tl.float32)
-    for step in range(tl.minimum(steps, tl.cdiv(pixels - start, BLOCK))):
-        pixel = start + step * BLOCK + tl.arange(0, BLOCK)
-        total += tl.load(x_ptr + pixel, pixel < pixels, 0.0, eviction_policy="evict_first")
-    tl.store(sums_ptr + tl.program_id(0), tl.sum(total))
+    for step in range(tl.minimum(steps, tl.cdiv(inner_end - first, BLOCK))):
+        pixel = first + step * BLOCK + tl.arange(0, BLOCK)
+        total += tl.load(x_ptr + pixel, pixel < inner_end, 0.0)  # evict_first is 6% slower
+    tl.store(sums_ptr + tl.program_id(0), tl.sum(total) + tl.sum(rest))
 
 
 @Kernel
