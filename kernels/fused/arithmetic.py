@@ -6,11 +6,10 @@ from .launch import INTERPRETED, device_function
 
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
-# A weighted minimax fit on [-13, 0]. It keeps falling beyond, so no clamp is needed.
-LOG2_PHI = tl.constexpr((
-    1.13699809e-06, 4.73254549e-05, 0.000824563846, 0.00815282203,
-    0.0533946902, -0.458870381, 1.15114319, -1.00000095,
-))  # fmt: skip
+# A minimax fit, weighted by its effect on GELU. It falls all the way, so no clamp is needed.
+LOG2_PHI = tl.constexpr(
+    (0.000478836536, 0.0071268539, 0.0519444784, -0.459848753, 1.15086372, -1.00002448)
+)
 # A minimax fit in the square of x.
 TANH_OVER_X = tl.constexpr(
     (-0.00306699774, 0.0167429744, -0.0516055648, 0.132814305, -0.33329042, 0.999999414)
@@ -64,8 +63,8 @@ def _polynomial(x: tl.tensor, TERMS: tl.constexpr, DEGREE: tl.constexpr) -> tl.t
 
 @device_function
 def gelu_of_nonpositive(v: tl.tensor) -> tl.tensor:
-    """The exact GELU, v * Phi(v), for v <= 0, to 2.5e-7."""
-    return v * tl.exp2(_polynomial(v, LOG2_PHI, DEGREE=7))
+    """The exact GELU, v * Phi(v), for v <= 0, to 5e-7."""
+    return v * tl.exp2(_polynomial(v, LOG2_PHI, DEGREE=5))
 
 
 @device_function

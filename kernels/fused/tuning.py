@@ -19,6 +19,7 @@ SMALL_BATCH_ROWS = 64  # up to here a GEMM is bound by reading its weights
 class Tuning:
     processors: int
     strips: Launch  # for the wgmma kernels; where it is empty, the convolutions run in Triton
+    clamp_gelu_strips: Launch
     mean_softmax_strips: Launch
     pack: Launch
     fold: Launch
@@ -50,13 +51,14 @@ def generic(processors: int) -> Tuning:
     return Tuning(
         processors=processors,
         strips={},
+        clamp_gelu_strips={},
         mean_softmax_strips={},
         pack={"BLOCK_P": 64, "num_warps": 4},
         fold={"BLOCK_P": 128, "num_warps": 4},
         min_sum={"BLOCK_M": 128, "num_warps": 8, "num_stages": 3},
         clamp_gelu={"BLOCK_M": 64, "BLOCK_C": 32, "num_warps": 8, "num_stages": 2},
         mean_softmax={"BLOCK_M": 128, "num_warps": 4, "num_stages": 3},
-        plane_sums={"BLOCK": 4096, "num_warps": 8},
+        plane_sums={"BLOCK": 4096, "num_warps": 4},
         gemm=_matrix(128, 128, 32, warps=8, stages=3),
         gemm_small_batch=_matrix(64, 64, 64, warps=4, stages=3),
         gemm_screen=_matrix(128, 128, 64, warps=8, stages=3),
@@ -71,13 +73,8 @@ def hopper(processors: int) -> Tuning:
         generic(processors),
         strips={"GROUPS": 4, "SHARED_BYTES": 227 * 1024},
         # What shared memory leaves is L1, which bounds the loads in flight.
-        mean_softmax_strips={
-            "GROUPS": 4,
-            "READERS": 2,
-            "BLOCK_PIXELS": 512,
-            "SLICES": 5,
-            "SHARED_BYTES": 92 * 1024,
-        },
+        clamp_gelu_strips={"GROUPS": 4, "SHARED_BYTES": 195 * 1024},
+        mean_softmax_strips={"GROUPS": 4, "READERS": 7, "SLICES": 30, "SHARED_BYTES": 92 * 1024},
         gemm=_matrix(128, 128, 64, warps=8, stages=3),
         gemm_small_batch=_matrix(64, 64, 64, warps=4, stages=6),
         gemm_screen=_matrix(128, 128, 64, warps=4, stages=3),

@@ -19,6 +19,7 @@ COVERED = [
     (MIN_SUM, conv(5, 7, output_padding=0), (2, 5, 6, 5)),
     (MIN_SUM, conv(20, 40, output_padding=(0, 1), bias_shape=(3, 1, 1)), (2, 20, 35, 3)),
     (CLAMP_GELU, conv(3, 70, add_value=-0.25, multiply_value=-3), (2, 3, 7, 4)),
+    (CLAMP_GELU, conv(33, 131), (3, 33, 2, 2)),
     (POOL, conv(70, 1100, kernel_size=(1, 5), bias_shape=(1100, 1, 1)), (3, 70, 2, 3)),
     (POOL, conv(7, 33, kernel_size=1, bias_shape=(1,)), (3, 7, 9, 5)),
     (GEMM, linear(37, 256, 2, (1, 5, 1, 1)), (5, 37)),

@@ -25,10 +25,16 @@ from cases import (
 AWKWARD = [
     *[(MIN_SUM, s) for s in [(2, 64, 1, 1), (1, 64, 2, 131), (5, 64, 37, 3), (1, 64, 8, 16)]],
     *[(CLAMP_GELU, s) for s in [(1, 64, 1, 1), (2, 64, 9, 14), (1, 64, 2, 70), (1, 64, 33, 1)]],
-    *[(POOL, s) for s in [(4, 64, 1, 1), (3, 64, 6, 10)]],
+    # Each alignment of a row, and rows about as long as the 128 cells that are loaded at once.
+    *[(CLAMP_GELU, (2, 64, 3 + width % 2, width)) for width in range(2, 10)],
+    *[(CLAMP_GELU, s) for s in [(1, 64, 2, 127), (1, 64, 2, 128), (1, 64, 1, 262)]],
+    *[
+        (POOL, s)
+        for s in [(4, 64, 1, 1), (3, 64, 6, 10), (2, 64, 1, 2), (2, 64, 3, 1), (2, 64, 7, 1)]
+    ],
     *[(GEMM, s) for s in [(1, 200), (64, 200), (65, 200), (131, 200)]],
     *[(SOFTMAX, s) for s in [(2, 16, 1, 1, 1), (1, 16, 2, 3, 50), (2, 16, 3, 12, 12)]],
-    (SOFTMAX, (1, 16, 33, 17, 1)),
+    *[(SOFTMAX, s) for s in [(1, 16, 33, 17, 1), (2, 16, 4, 30, 31), (1, 16, 35, 4, 228)]],
 ]
 
 

@@ -18,16 +18,28 @@ using std::min;
 
 struct uint4 { unsigned x, y, z, w; };
 struct float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 alignas(128) static char shared_memory[SHARED_BYTES];
 
 static ucontext_t scheduler, contexts[1024];
 static struct { int waiting, generation; } barriers[16 + 32];  // the named ones, then the warps'
 
+inline void arrive(int id, int threads) {
+  if (++barriers[id].waiting == threads) barriers[id] = {0, barriers[id].generation + 1};
+}
+
 inline void barrier(int id, int threads) {
   const int generation = barriers[id].generation;
-  if (++barriers[id].waiting == threads) barriers[id] = {0, generation + 1};
+  arrive(id, threads);
   while (barriers[id].generation == generation) swapcontext(&contexts[threadIdx.x], &scheduler);
+}
+
+// A GPU faults on a vector that is not aligned.
+template <class T>
+T* aligned(T* pointer) {
+  if (reinterpret_cast<size_t>(pointer) % sizeof(T)) abort();
+  return pointer;
 }
 
 // What every lane of this warp passed.
@@ -49,16 +61,21 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   const unsigned* all = exchange(value);
   return *std::max_element(all, all + 32);
 }
+inline bool __any_sync(unsigned all, bool value) { return __reduce_max_sync(all, value); }
 inline void __syncwarp() { exchange(0u); }
 inline int atomicAdd(int* counter, int step) { return std::exchange(*counter, *counter + step); }
-inline float __ldcs(const float* pointer) { return *pointer; }
 inline float __ldcg(const float* pointer) { return *pointer; }
-inline float __ldg(const float* pointer) { return *pointer; }
+template <class T>
+T __ldg(const T* pointer) { return *aligned(pointer); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
 inline unsigned shared_address(const char* pointer) { return pointer - shared_memory; }
+template <class T>
+void store_if(int wanted, char* target, T value) {
+  if (wanted) *aligned(reinterpret_cast<T*>(target)) = value;
+}
 inline void prefetch(const float*) {}
 inline void count_up(int* counter) { ++*counter; }
 inline void await_count(const int* counter, int count) {
@@ -78,25 +95,25 @@ inline void show_to_tensor_cores() {}
 inline void begin_products() {}
 inline void finish_products(float*) {}
 
-inline float operand(unsigned address, int rows, int row, int k) {
+inline unsigned long long descriptor(unsigned address, int rows) { return address / 16 + (rows << 16); }
+
+inline float operand(unsigned described, int row, int k) {
   static const auto table = [] {
     std::vector<float> values(65536);
     for (int i = 0; i < 65536; ++i) values[i] = std::bit_cast<_Float16, unsigned short>(i);
     return values;
   }();
-  const char* halves = shared_memory + address + (k / 8 * rows + row) * 16;
+  const char* halves = shared_memory + (described % 65536 + k / 8 * (described >> 16) + row) * 16;
   return table[reinterpret_cast<const unsigned short*>(halves)[k % 8]];
 }
 
 template <int kCount>
-void multiply(float (&sums)[kCount], unsigned pixels, unsigned weights, bool add) {
+void multiply(float (&sums)[kCount], unsigned a, unsigned b, bool add) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   for (int i = 0; i < kCount; ++i) {
     const int row = 16 * warp + lane / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
     float sum = add ? sums[i] : 0;
-    for (int k = 0; k < 16; ++k) {
-      sum += operand(pixels, 64, row, k) * operand(weights, 2 * kCount, column, k);
-    }
+    for (int k = 0; k < 16; ++k) sum += operand(a, row, k) * operand(b, column, k);
     sums[i] = sum;
   }
 }
@@ -115,6 +132,7 @@ void run_grid(void (*kernel)(Parameters...), int blocks, int threads, void** arg
   gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
     memset(shared_memory, 0xff, sizeof(shared_memory));  // NaN
+    memset(barriers, 0, sizeof(barriers));
     done.assign(threads, false);
     for (int thread = 0; thread < threads; ++thread) {
       getcontext(&contexts[thread]);

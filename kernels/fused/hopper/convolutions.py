@@ -18,6 +18,8 @@ _MIN_SUM = CudaKernel("convt2d_min_sum")
 _CLAMP_GELU = CudaKernel("convt2d_clamp_gelu")
 _MEAN_SOFTMAX = CudaKernel("convt3d_mean_softmax")
 _STRIP_CELLS = 64
+_CLAMP_TILE_CELLS = 120
+_ALIGNED_PAIRS = 8  # of floats, in the 64 bytes that four threads store
 _CLEARED = tl.constexpr(1024)
 
 
@@ -49,21 +51,24 @@ def sum_minima(conv: TransposedConv, tuned: Tuning) -> Callable[[Plan], Buffer]:
 def clamp_gelu(
     conv: TransposedConv, shift: Tensor, multiplier: float, tuned: Tuning
 ) -> Callable[[Plan, Buffer], None]:
-    roles = cdiv(conv.out_channels, 64)
-    weight, unscale = pack_weight(conv.weight, 64, 64 * roles)
-    # (dy, py, dx, px, k, block, c) to (block, dy, dx, k, c, py, px)
-    weight = weight.view(2, 2, 2, 2, 64, 2 * roles, 32).permute(5, 0, 2, 4, 6, 1, 3)
-    weight, shift = _like_a_strip(weight.flatten(4)), pad_channels(shift, 64 * roles, 0.0)
+    blocks = cdiv(conv.out_channels, 128)
+    roles = 2 * blocks
+    weight, unscale = pack_weight(conv.weight, 64, 128 * blocks)
+    # A channel is (block, warp, quad, rest), and a row of the product is (warp, px, quad).
+    # (dy, py, dx, px, k, block, warp, quad, rest) to (block, rest, py, dy, dx, k, warp, px, quad)
+    weight = weight.view(2, 2, 2, 2, 64, blocks, 4, 8, 4).permute(5, 8, 1, 0, 2, 4, 6, 3, 7)
+    weight, shift = _like_a_strip(weight.flatten(6)), pad_channels(shift, 128 * blocks, 0.0)
     log2_multiplier = math.log2(abs(multiplier)) if multiplier else -math.inf
 
     def describe(plan: Plan, out: Buffer) -> None:
         batch, channels, height, width = plan.input.shape
-        tiles = batch * cdiv((height + 1) * (width + 1), _STRIP_CELLS - 1)
+        pitch = width + 1 + (width + 1) % _ALIGNED_PAIRS
+        tiles = batch * cdiv((height + 1) * pitch + _ALIGNED_PAIRS - 1, _CLAMP_TILE_CELLS)
         plan.launch(
             _CLAMP_GELU, roles * min(tiles, max(1, tuned.processors // roles)),
-            plan.input, weight, shift, out, unscale, log2_multiplier, tiles, height, width,
+            plan.input, weight, shift, out, unscale, log2_multiplier, tiles, height, width, pitch,
             CHANNELS=channels, OUT_CHANNELS=conv.out_channels, NEGATE=int(multiplier < 0),
-            **tuned.strips,
+            **tuned.clamp_gelu_strips,
         )  # fmt: skip
 
     return describe
@@ -81,7 +86,7 @@ def mean_softmax(
         batch, channels, depth, height, width = plan.input.shape
         launch = tuned.mean_softmax_strips
         between = plan.scratch(batch, channels, height * width)
-        count = batch * cdiv(height * width, launch["BLOCK_PIXELS"]) + 1
+        count = batch * cdiv(height * width, 128 * launch["READERS"]) + 1
         counts = plan.scratch(count, dtype=torch.int32)
         plan.launch(_clear, cdiv(count, _CLEARED.value), counts, count)
         tiles = batch * cdiv(height * (width + 1), _STRIP_CELLS - 2)

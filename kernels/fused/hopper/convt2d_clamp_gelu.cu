@@ -1,19 +1,51 @@
-// A cell of the (H + 1) x (W + 1) grid makes 2 x 2 outputs. A block keeps the weights of 64
-// channels.
-#include "strips.cuh"
+// A cell of the (H + 1) x (W + 1) grid makes two output rows of one "pair" of floats each.
+//
+// Two warpgroups convert strips, and two take turns at the tensor cores, one for each output row.
+// The weights are the left operand, so a thread gets two neighbouring pairs, and four threads store
+// 64 bytes straight from their sums. A store of part of a sector is slow. So a product takes only
+// channels that are 4 apart, whose planes are aligned alike, and starts at the cell that puts its
+// stores on 64-byte bounds. Rows keep that alignment, as `pitch` is 2 * (W + 1) modulo 8.
+#include "block.cuh"
 
-constexpr int kTileCells = kCells - 1;
-constexpr int kTapBytes = 64 * 128 * 2;  // 32 channels x 4 phases
-constexpr int kRoles = (OUT_CHANNELS + 63) / 64;
+constexpr int kTileCells = 120;
+constexpr int kMargin = 8;  // cells before a tile: 7 for the alignment, and 1 for the left taps
+constexpr int kWindow = kMargin + kTileCells;
+constexpr int kStripCells = 2 * kWindow;  // a window, after that of the row above; they may overlap
+constexpr int kLoaders = kStripCells;
+constexpr int kTapCells = 8 * 64;                       // 64 inputs, for 32 channels x 2 columns
+constexpr int kRoles = (OUT_CHANNELS + 127) / 128 * 2;  // a block has 2 channels of every 4
+static_assert(kThreads == kLoaders + 2 * 128);
+
+enum Barrier { kFull = 1, kEmpty = kFull + 4, kTurn = kEmpty + 2 };
+enum Store { kBothPairs = 1, kFirstPair = 2, kSecondPair = 4 };
+
+struct Stage {
+  alignas(128) char strip[8 * kStripCells * kCellBytes];
+  unsigned places[kWindow];  // for a cell and the one before it: bytes from `origin`, plus a Store
+  unsigned peaks[kLoaders / 32];
+  i64 origin;  // in pairs, for channel 0 and the upper output row
+  float unscale;
+};
 
 struct Shared {
-  char strips[GROUPS][2 * kRowBytes];
-  char weights[2 * 4 * kTapBytes];
-  // Two sets of 4 channels x 2 output rows, turned so that a warp stores 256 bytes in a row.
-  float2 outputs[GROUPS][2][8][kCells + 4];
-  Common common;
+  Stage stages[2];
+  Layer<4 * 4 * kTapCells * kCellBytes> layer;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Image {
+  int height, width, pitch;
+
+  DEVICE int row_pairs() const { return width + 1; }
+  DEVICE i64 plane_pairs() const { return 2ll * (height + 1) * row_pairs(); }
+  DEVICE i64 pair_of(unsigned cell) const {
+    return cell + cell / pitch * (2ll * row_pairs() - pitch);
+  }
+  DEVICE int window_start() const { return min(pitch, kWindow); }  // in a strip
+  DEVICE unsigned tiles() const {
+    return ((height + 1u) * pitch + kMargin - 1 + kTileCells - 1) / kTileCells;
+  }
+};
 
 // Like gelu_of_nonpositive in arithmetic.py. The multiplier rides in the polynomial's last term.
 DEVICE float activate(float v, float log2_multiplier) {
@@ -26,78 +58,122 @@ DEVICE float activate(float v, float log2_multiplier) {
   return (NEGATE ? -v : v) * fast_exp2(p * v + (terms[kLast] + log2_multiplier));
 }
 
+// A thread converts one cell.
+DEVICE void fill_stage(Stage& stage, int slot, const float* x, const Image& image, unsigned tile) {
+  const auto [height, width, pitch] = image;
+  const i64 sample = tile / image.tiles(), plane = height * width;
+  const i64 first = tile % image.tiles() * i64{kTileCells} - kMargin;
+  const int place = static_cast<int>(threadIdx.x) - image.window_start();
+  const i64 cell = first + (place >= 0 ? place : static_cast<int>(threadIdx.x) - pitch);
+  const unsigned y = static_cast<unsigned>(cell) / pitch, column = cell - y * pitch;
+  const bool used = place < kWindow;
+
+  float values[64];
+  unsigned peak = 0;
+  if (__any_sync(~0u, used)) {
+    load_channels<64>(values, x + sample * CHANNELS * plane + (y * width + column), plane, 0,
+                      used && cell >= 0 && y < height && column < width);
+    peak = warp_peak(values);
+  }
+  if (threadIdx.x % 32 == 0) stage.peaks[threadIdx.x / 32] = peak;
+  barrier(kEmpty + slot, kThreads);
+  const Scale scale(stage.peaks);
+  if (used) {
+#pragma unroll
+    for (int chunk = 0; chunk < 8; ++chunk) {
+      scale.store_eight(stage.strip + (chunk * kStripCells + threadIdx.x) * kCellBytes,
+                        values + 8 * chunk);
+    }
+  }
+  const i64 origin = image.pair_of(first > 0 ? first : 0);
+  if (used && place >= 0) {
+    const int store = cell < 0 || y > height ? 0
+                      : column == 0          ? kSecondPair
+                      : column <= width      ? kBothPairs
+                      : column == width + 1  ? kFirstPair
+                                             : 0;
+    stage.places[place] = (image.pair_of(cell) - origin) * sizeof(float2) + store;
+  }
+  if (threadIdx.x == 0) {
+    stage.origin = sample * OUT_CHANNELS * image.plane_pairs() + origin - 1;
+    stage.unscale = scale.inverse();
+  }
+  show_to_tensor_cores();
+  for (int row = 0; row < 2; ++row) arrive(kFull + 2 * slot + row, kLoaders + 128);
+}
+
+// sums[4 * j + 2 * column + e] is for the window's cell `start + 8 * j + lane % 4 * 2 + e`.
+DEVICE void multiply_taps(float (&sums)[kTileCells / 2], const char* weights, const Stage& stage,
+                          const Image& image, int start) {
+  const auto taps = descriptor(shared_address(weights), 64);
+  const auto cells =
+      descriptor(shared_address(stage.strip) + (start - 1) * kCellBytes, kStripCells);
+#pragma unroll
+  for (int step = 0; step < 16; ++step) {
+    const int dy = step / 8, dx = step / 4 % 2, chunk = step % 4 * 2;
+    multiply(sums, taps + step * kTapCells / 4,
+             cells + (1 - dy) * image.window_start() + (1 - dx + chunk * kStripCells), step > 0);
+  }
+}
+
 KERNEL(kThreads)
 convt2d_clamp_gelu(const float* __restrict__ x, const char* weights, const float* shifts,
                    float2* __restrict__ out, float weight_unscale, float log2_multiplier, int tiles,
-                   int height, int width) {
+                   int height, int width, int pitch) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-  const Thread me;
-  const int role = blockIdx.x % kRoles, walkers = gridDim.x / kRoles;
-  load_constants(shared.common, shared.weights, weights + role * sizeof(shared.weights),
-                 shifts + 64 * role, 64);
-  const int pitch = width + 1, cells = (height + 1) * pitch;
-  const int sample_tiles = (cells + kTileCells - 1) / kTileCells;
-  const i64 plane = 2ll * cells;
-  char* strip = shared.strips[me.group];
-  const unsigned pixels = shared_address(strip), taps = shared_address(shared.weights);
-
-  for (int tile = blockIdx.x / kRoles + me.group * walkers; tile < tiles;
-       tile += GROUPS * walkers) {
-    const i64 sample = tile / sample_tiles;
-    const int first = tile % sample_tiles * kTileCells;
-    const float unscale = weight_unscale * load_two_rows(me, shared.common, strip,
-                                                         x + sample * CHANNELS * height * width,
-                                                         first - 1 + me.cell, height, width);
-    const int channel = 64 * role + me.warp;
-    float2* targets[2][2];
-    bool wanted[2];
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int place = me.lane + 32 * h, cell = first + place;
-      targets[0][h] = out + (sample * OUT_CHANNELS + channel) * plane + cell + cell / pitch * pitch;
-      targets[1][h] = targets[0][h] + pitch;
-      wanted[h] = place < kTileCells && cell < cells;
+  auto& layer = shared.layer;
+  const Image image{height, width, pitch};
+  const int role = blockIdx.x % kRoles, first_tile = blockIdx.x / kRoles;
+  const int walkers = gridDim.x / kRoles, row = warpgroup() - kLoaders / 128;
+  layer.load(weights + role * sizeof(layer.weights), shifts + role / 2 * 128, 128, kThreads);
+  if (row < 0) {
+    for (int tile = first_tile, slot = 0; tile < tiles; tile += walkers, slot ^= 1) {
+      fill_stage(shared.stages[slot], slot, x, image, tile);
     }
+    return;
+  }
 
-#pragma unroll
-    for (int pass = 0; pass < 2; ++pass) {
-      float sums[64];
+  for (int slot = 0; slot < 2; ++slot) arrive(kEmpty + slot, kThreads);
+  if (row == 1) arrive(kTurn, 2 * 128);
+  layer.await_weights();
+  const i64 plane = image.plane_pairs();
+  const int channel = role / 2 * 128 + threadIdx.x % 128 / 4 * 4 + role % 2 * 2;
+  float2* const own = out + channel * plane + row * image.row_pairs();
+
+  for (int tile = first_tile, slot = 0; tile < tiles; tile += walkers, slot ^= 1) {
+    const Stage& stage = shared.stages[slot];
+    barrier(kFull + 2 * slot + row, kLoaders + 128);
+    const float unscale = weight_unscale * stage.unscale;
+    float2* target = own + stage.origin;
+#pragma unroll 1  // or the compiler would keep two sets of sums, and spill
+    for (int part = 0; part < 2; ++part, target += plane) {
+      const int start = kMargin - ((role % 2 * 2 + part) * plane + row * image.row_pairs() & 7);
+      float sums[kTileCells / 2];
+      barrier(kTurn + row, 2 * 128);
       begin_products();
+      multiply_taps(sums, layer.weights + (2 * part + row) * 4 * kTapCells * kCellBytes, stage,
+                    image, start);
+      arrive(kTurn + 1 - row, 2 * 128);
+
+      const float shift = layer.shifts[channel % 128 + part];
+      const bool exists = OUT_CHANNELS % 128 == 0 || channel + part < OUT_CHANNELS;
+      const unsigned* table = stage.places + start + threadIdx.x % 4 * 2 + 1;
+      unsigned places[kTileCells / 8];
 #pragma unroll
-      for (int tap = 0; tap < 4; ++tap) {
-        const int dy = tap / 2, dx = tap % 2;
-        multiply_tap<64>(sums, pixels + (1 - dy) * kRowBytes + (1 - dx) * kCellBytes,
-                         taps + (4 * pass + tap) * kTapBytes, tap > 0);
-      }
+      for (int j = 0; j < kTileCells / 8; ++j) places[j] = exists ? table[8 * j] : 0;
       finish_products(sums);
+      if (part == 1) arrive(kEmpty + slot, kThreads);
 
 #pragma unroll
-      for (int set = 0; set < 8; ++set) {
-        auto& outputs = shared.outputs[me.group][set % 2];
-        const int offset = 32 * pass + 4 * set;
-        float2 results[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float shift = shared.common.shifts[offset + i / 2 * 2 + me.lane / 2 % 2];
-          const float* pair = sums + 8 * set + 2 * i;
-          results[i] = {activate(pair[0] * unscale + shift, log2_multiplier),
-                        activate(pair[1] * unscale + shift, log2_multiplier)};
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {  // a row is 2 * channel + py
-          outputs[i / 2 * 4 + me.lane % 4][me.product_cell() + i % 2 * 8] = results[i];
-        }
-        me.sync_group();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) results[i] = outputs[2 * me.warp + i / 2][me.lane + i % 2 * 32];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          float2*& target = targets[i / 2][i % 2];
-          if (wanted[i % 2] && (OUT_CHANNELS % 64 == 0 || channel + offset < OUT_CHANNELS)) {
-            *target = results[i];
-          }
-          target += 4 * plane;
-        }
+      for (int j = 0; j < kTileCells / 8; ++j) {
+        const auto result = [&](int i) {
+          return activate(sums[4 * j + i] * unscale + shift, log2_multiplier);
+        };
+        const float4 pairs = {result(0), result(2), result(1), result(3)};
+        char* const place = reinterpret_cast<char*>(target) + places[j];
+        store_if(places[j] & kBothPairs, place - kBothPairs, pairs);
+        store_if(places[j] & kFirstPair, place - kFirstPair, float2{pairs.x, pairs.y});
+        store_if(places[j] & kSecondPair, place - kSecondPair + 8, float2{pairs.z, pairs.w});
       }
     }
   }

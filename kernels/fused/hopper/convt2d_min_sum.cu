@@ -3,14 +3,28 @@
 #include "strips.cuh"
 
 constexpr int kTileCells = kCells - 1;
+constexpr int kRowBytes = 8 * kChunkBytes;
 constexpr int kTapBytes = 64 * 128 * 2;
 
 struct Shared {
   char strips[GROUPS][2 * kRowBytes];
-  char weights[9 * kTapBytes];
-  Common common;
+  Layer<9 * kTapBytes> layer;
+  alignas(16) unsigned peaks[GROUPS][4];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The thread's `cell` and the one below it.
+DEVICE float load_two_rows(const Thread& me, Shared& shared, const float* image, unsigned cell,
+                           int height, int width) {
+  const int y = cell / (width + 1u), x = cell - y * (width + 1);
+  float values[64];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    load_channels<32>(values + 32 * row, image + i64{y + row} * width + x, i64{height} * width,
+                      32 * me.half, y + row < height && x < width);
+  }
+  return store_strip<4>(me, shared.peaks[me.group], shared.strips[me.group], values);
+}
 
 KERNEL(kThreads)
 convt2d_min_sum(const float* __restrict__ x, const char* weights, const float* bias,
@@ -18,18 +32,19 @@ convt2d_min_sum(const float* __restrict__ x, const char* weights, const float* b
                 int out_height) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const Thread me;
-  load_constants(shared.common, shared.weights, weights, bias, 128);
+  shared.layer.load(weights, bias, 128, kThreads);
   const int pitch = width + 1, cells = height * pitch;
   const int sample_tiles = (cells + kTileCells - 1) / kTileCells;
-  char* strip = shared.strips[me.group];
-  const unsigned pixels = shared_address(strip), taps = shared_address(shared.weights);
+  const unsigned pixels = shared_address(shared.strips[me.group]);
+  const unsigned taps = shared_address(shared.layer.weights);
 
   for (int tile = blockIdx.x + me.group * gridDim.x; tile < tiles; tile += GROUPS * gridDim.x) {
     const i64 sample = tile / sample_tiles;
     const int first = tile % sample_tiles * kTileCells;
-    const float unscale = weight_unscale * load_two_rows(me, shared.common, strip,
-                                                         x + sample * CHANNELS * height * width,
-                                                         pitch + first + me.cell, height, width);
+    const float unscale =
+        weight_unscale * load_two_rows(me, shared, x + sample * CHANNELS * height * width,
+                                       first + me.cell, height, width);
+    shared.layer.await_weights();
     // Asks L2 for the next strip. Every eighth pixel of each channel reaches all of its sectors.
     if (const int next = tile + GROUPS * gridDim.x; next < tiles) {
       const int start = next % sample_tiles * kTileCells, plane = height * width;
@@ -62,7 +77,7 @@ convt2d_min_sum(const float* __restrict__ x, const char* weights, const float* b
       float least[2] = {infinity(), infinity()};
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        const float shift = shared.common.shifts[me.product_output() + i / 4 * 8 + i % 2];
+        const float shift = shared.layer.shifts[me.product_output() + i / 4 * 8 + i % 2];
         least[i / 2 % 2] = min_keeping_nan(least[i / 2 % 2], sums[i] * unscale + shift);
       }
       float own = min_keeping_nan(own_h ? least[1] : least[0],

@@ -1,13 +1,16 @@
 // The 3 x 3 convolution of the three sums over depth, with softmax and tanh on its accumulators.
 //
-// It hides under the read. READERS warpgroups sum the inner slices into `between`, which stays in
-// L2, and count each block of pixels as done. The others wait for the blocks that their tile needs,
-// add the first and last slices, and multiply. Readers take their work by ticket, so no block of
-// threads ever waits for one that is not running.
+// It hides under the read. The last READERS warps sum the inner slices into `between`, which stays
+// in L2, and one more warp counts each block of pixels as done. The warpgroups before them wait for
+// the blocks that their tile needs, add the first and last slices, and multiply. Readers take their
+// work by ticket, so no block of threads ever waits for one that is not running.
 #include "strips.cuh"
 
 constexpr int kTileCells = kCells - 2;
-constexpr int kMultipliers = GROUPS - READERS;
+constexpr int kTeam = 32 * (READERS + 1), kTeamBarrier = 15;
+constexpr int kMultipliers = (kThreads - kTeam) / 128;
+constexpr int kBlockPixels = READERS * 128;
+static_assert(kTeam % 128 == 0);
 constexpr int kFolded = 3 * 16;
 constexpr int kFoldedRowBytes = kFolded / 8 * kChunkBytes;
 constexpr int kTapBytes = kFolded * 64 * 2;
@@ -17,8 +20,9 @@ struct Shared {
     char strip[3 * kFoldedRowBytes];
     float outputs[64][kCells + 4];  // turned, so that a warp stores 128 bytes in a row
   } groups[kMultipliers];
-  char weights[9 * kTapBytes];
-  Common common;
+  Layer<9 * kTapBytes> layer;
+  alignas(16) unsigned peaks[kMultipliers][4];
+  int tasks[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -50,39 +54,80 @@ DEVICE void softmax(float (&logits)[32], int h) {
 }
 
 // A task is one channel of one block of pixels. `counts` has one for each block, then the ticket.
-DEVICE void sum_inner_slices(const float* x, float* between, int* counts, int all_blocks, int depth,
-                             i64 plane, int lane) {
-  constexpr int kEach = BLOCK_PIXELS / 32;
-  const int blocks = (plane + BLOCK_PIXELS - 1) / BLOCK_PIXELS;
+// This warp waits for the tickets and for the fences, so that the readers never do.
+DEVICE void hand_out_tasks(Shared& shared, int* counts, int all_blocks, int lane) {
   const auto take_ticket = [&] { return lane == 0 ? atomicAdd(counts + all_blocks, 1) : 0; };
-  for (int ticket = take_ticket(), task;
-       (task = __shfl_sync(~0u, ticket, 0)) < all_blocks * CHANNELS;) {
+  for (int ticket = take_ticket(), finished = -1, turn = 0;; turn ^= 1) {
+    const int task = __shfl_sync(~0u, ticket, 0);
+    if (lane == 0) shared.tasks[turn] = task;
+    barrier(kTeamBarrier, kTeam);
     ticket = take_ticket();
-    const int block = task / CHANNELS;
-    const i64 channel = i64{block / blocks} * CHANNELS + task % CHANNELS;
-    const int pixel = block % blocks * BLOCK_PIXELS + lane;
-    const int left = plane - pixel;
-    const float* source = x + (channel * depth + 1) * plane + pixel;
-    float totals[kEach] = {};
-    for (int slices = depth - 2; slices > 0; slices -= SLICES) {
-      float values[SLICES][kEach];  // all in flight at once
-#pragma unroll
-      for (int d = 0; d < SLICES; ++d, source += plane) {
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          values[d][i] = d < slices && 32 * i < left ? __ldcs(source + 32 * i) : 0.0f;
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < SLICES * kEach; ++i) totals[i % kEach] += values[i / kEach][i % kEach];
-    }
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (32 * i < left) between[channel * plane + pixel + 32 * i] = totals[i];
-    }
-    __syncwarp();
-    if (lane == 0) count_up(counts + block);
+    if (lane == 0 && finished >= 0) count_up(counts + finished / CHANNELS);
+    if (task >= all_blocks * CHANNELS) return;
+    finished = task;
   }
+}
+
+// Adds up what `load` finds in each slice, with kBatch loads in flight.
+template <int kBatch, class Load>
+DEVICE float4 sum_slices(const float* source, int slices, i64 plane, Load load) {
+  float4 total = {};
+#pragma unroll 1
+  for (; slices > 0; slices -= kBatch) {
+    float4 values[kBatch];
+#pragma unroll
+    for (int d = 0; d < kBatch; ++d, source += plane) values[d] = load(source, d < slices);
+#pragma unroll
+    for (float4 v : values) total = {total.x + v.x, total.y + v.y, total.z + v.z, total.w + v.w};
+  }
+  return total;
+}
+
+// A warp's 128 pixels, or the `left` that remain of the plane.
+DEVICE void sum_pixels(const float* source, float* target, int slices, i64 plane, int left,
+                       int lane) {
+  if (plane % 4 == 0) {
+    if (4 * lane >= left) return;
+    const auto load = [](const float* at, bool wanted) {
+      return wanted ? __ldg(reinterpret_cast<const float4*>(at)) : float4{};
+    };
+    reinterpret_cast<float4*>(target)[lane] =
+        sum_slices<SLICES>(source + 4 * lane, slices, plane, load);
+  } else {
+    const auto load = [&](const float* at, bool wanted) {
+      const auto one = [&](int i) { return wanted && i < left - lane ? __ldg(at + i) : 0.0f; };
+      return float4{one(0), one(32), one(64), one(96)};
+    };
+    const float4 total = sum_slices<SLICES / 2>(source + lane, slices, plane, load);
+    const float totals[] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (32 * i < left - lane) target[lane + 32 * i] = totals[i];
+    }
+  }
+}
+
+DEVICE void sum_inner_slices(const Shared& shared, const float* x, float* between, int blocks,
+                             int all_blocks, int depth, i64 plane, int reader, int lane) {
+  for (int turn = 0;; turn ^= 1) {
+    barrier(kTeamBarrier, kTeam);
+    const int task = shared.tasks[turn], block = task / CHANNELS;
+    if (block >= all_blocks) return;
+    const i64 channel = i64{block / blocks} * CHANNELS + task % CHANNELS;
+    const int pixel = block % blocks * kBlockPixels + 128 * reader;
+    sum_pixels(x + (channel * depth + 1) * plane + pixel, between + channel * plane + pixel,
+               depth - 2, plane, plane - pixel, lane);
+  }
+}
+
+// One warp looks, with a lane for each end of each of the strip's three rows.
+DEVICE void await_blocks(const Thread& me, const int* counts, int first, int pitch, int plane) {
+  if (me.warp == 0) {
+    const int cell = max(0, first - 1 + me.lane % 2 * (kCells - 1) + (me.lane % 3 - 1) * pitch);
+    await_count(counts + min(cell - cell / pitch, plane - 1) / kBlockPixels, CHANNELS);
+    __syncwarp();
+  }
+  me.sync_group();
 }
 
 KERNEL(kThreads)
@@ -91,17 +136,19 @@ convt3d_mean_softmax(const float* __restrict__ x, float* between, int* counts, c
                      float multiplier, int tiles, int depth, int height, int width) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const Thread me;
-  load_constants(shared.common, shared.weights, weights, shifts, 64);
   const int pitch = width + 1, cells = height * pitch;
   const int sample_tiles = (cells + kTileCells - 1) / kTileCells;
   const i64 plane = i64{height} * width;
-  const int blocks = (plane + BLOCK_PIXELS - 1) / BLOCK_PIXELS;
+  const int blocks = (plane + kBlockPixels - 1) / kBlockPixels;
   if (me.group >= kMultipliers) {
-    return sum_inner_slices(x, between, counts, tiles / sample_tiles * blocks, depth, plane,
-                            me.lane);
+    const int reader = 4 * (me.group - kMultipliers) + me.warp;
+    const int all_blocks = tiles / sample_tiles * blocks;
+    if (reader == READERS) return hand_out_tasks(shared, counts, all_blocks, me.lane);
+    return sum_inner_slices(shared, x, between, blocks, all_blocks, depth, plane, reader, me.lane);
   }
+  shared.layer.load(weights, shifts, 64, 128 * kMultipliers);
   auto& own = shared.groups[me.group];
-  const unsigned pixels = shared_address(own.strip), taps = shared_address(shared.weights);
+  const unsigned pixels = shared_address(own.strip), taps = shared_address(shared.layer.weights);
 
   for (int tile = blockIdx.x + me.group * gridDim.x; tile < tiles;
        tile += kMultipliers * gridDim.x) {
@@ -121,10 +168,7 @@ convt3d_mean_softmax(const float* __restrict__ x, float* between, int* counts, c
       load_channels<8>(values + 24 * row, back, depth * plane, 8 * me.half, inside(row));
       load_channels<8>(values + 24 * row + 16, front, depth * plane, 8 * me.half, inside(row));
     }
-#pragma unroll
-    for (int row = 0; row < 3; ++row) {
-      if (inside(row)) await_count(counts + sample * blocks + pixel(row) / BLOCK_PIXELS, CHANNELS);
-    }
+    await_blocks(me, counts + sample * blocks, first, pitch, plane);
 #pragma unroll
     for (int row = 0; row < 3; ++row) {
       load_channels<8, true>(values + 24 * row + 8,
@@ -139,8 +183,10 @@ convt3d_mean_softmax(const float* __restrict__ x, float* between, int* counts, c
       sums[16] = depth > 1 ? sums[8] + front : 0;
       sums[8] = sums[0] + front;
     }
-    const float unscale =
-        weight_unscale * store_strip<1>(me, shared.common, own.strip, values) * (1.0f / depth);
+    const float unscale = weight_unscale *
+                          store_strip<1>(me, shared.peaks[me.group], own.strip, values) *
+                          (1.0f / depth);
+    shared.layer.await_weights();
 
     float sums[32];
     begin_products();
@@ -154,7 +200,7 @@ convt3d_mean_softmax(const float* __restrict__ x, float* between, int* counts, c
 
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      sums[i] = sums[i] * unscale + shared.common.shifts[me.product_output() + i / 4 * 8 + i % 2];
+      sums[i] = sums[i] * unscale + shared.layer.shifts[me.product_output() + i / 4 * 8 + i % 2];
     }
     softmax(sums, 0);
     softmax(sums, 1);

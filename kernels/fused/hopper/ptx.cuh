@@ -12,11 +12,27 @@ DEVICE void barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Counts toward a barrier without waiting at it.
+DEVICE void arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// With no branch, so that the arithmetic of many stores can mingle.
+#define STORE_IF(operands) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." operands "; }"
+DEVICE void store_if(int wanted, char* target, float2 v) {
+  asm volatile(STORE_IF("v2.f32 [%1], {%2, %3}")::"r"(wanted), "l"(target), "f"(v.x), "f"(v.y));
+}
+
+DEVICE void store_if(int wanted, char* target, float4 v) {
+  asm volatile(STORE_IF("v4.f32 [%1], {%2, %3, %4, %5}")::"r"(wanted), "l"(target), "f"(v.x),
+               "f"(v.y), "f"(v.z), "f"(v.w));
+}
+
 DEVICE void prefetch(const float* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
-// What a warp stored before it counts up, others may load past L1 once they have seen the count.
+// What was stored before a thread counts up, others may load past L1 once they have seen the count.
 DEVICE void count_up(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
@@ -77,36 +93,31 @@ DEVICE void finish_products(float (&sums)[kCount]) {
 }
 
 // An operand with no swizzle: rows 16 bytes apart, and the next 8 channels `rows` rows further on.
+// Adding n moves it on by n rows.
 DEVICE unsigned long long descriptor(unsigned address, int rows) {
   return 8ull << 32 | (address / 16 + (rows << 16));
 }
 
 #define FOUR(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
 #define SIXTEEN(c, i) FOUR(c, i), FOUR(c, i + 4), FOUR(c, i + 8), FOUR(c, i + 12)
+#define SUMS_32(c) SIXTEEN(c, 0), SIXTEEN(c, 16)
+#define SUMS_60(c) SUMS_32(c), SIXTEEN(c, 32), FOUR(c, 48), FOUR(c, 52), FOUR(c, 56)
+#define SUMS_64(c) SUMS_60(c), FOUR(c, 60)
 #define FIRST_32                                                                          \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
   "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NEXT_32                                                                           \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA(shape, operands, add) \
-  "wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands ", " add ", 1, 1, 0, 0;"
-#define WGMMA_64(c, add)                                           \
-  asm volatile(WGMMA("m64n64k16", "{" FIRST_32 "}, %32, %33", add) \
-               : SIXTEEN(c, 0), SIXTEEN(c, 16)                     \
-               : "l"(a), "l"(b))
-#define WGMMA_128(c, add)                                                        \
-  asm volatile(WGMMA("m64n128k16", "{" FIRST_32 ", " NEXT_32 "}, %64, %65", add) \
-               : SIXTEEN(c, 0), SIXTEEN(c, 16), SIXTEEN(c, 32), SIXTEEN(c, 48)   \
-               : "l"(a), "l"(b))
-
-// sums (+)= (64 pixels x 16 channels) @ (16 channels x 2 * kCount outputs), in the background.
-template <int kCount>
-DEVICE void multiply(float (&sums)[kCount], unsigned pixels, unsigned weights, bool add) {
-  const unsigned long long a = descriptor(pixels, 64), b = descriptor(weights, 2 * kCount);
-  if constexpr (kCount == 32) {
-    if (add) WGMMA_64("+f", "1"); else WGMMA_64("=f", "0");
-  } else {
-    if (add) WGMMA_128("+f", "1"); else WGMMA_128("=f", "0");
+#define FIRST_60                                                                             \
+  FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
+  "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59"
+#define WGMMA(n, operands, add) \
+  "wgmma.mma_async.sync.aligned.m64n" n "k16.f32.f16.f16 " operands ", " add ", 1, 1, 0, 0;"
+#define MULTIPLY(count, n, operands)                                                             \
+  DEVICE void multiply(float (&sums)[count], unsigned long long a, unsigned long long b, bool add) { \
+    if (add) asm volatile(WGMMA(n, operands, "1") : SUMS_##count("+f") : "l"(a), "l"(b));        \
+    else asm volatile(WGMMA(n, operands, "0") : SUMS_##count("=f") : "l"(a), "l"(b));            \
   }
-}
+
+// sums (+)= (64 rows of a) @ (n rows of b) over 16 channels, in the background.
+MULTIPLY(32, "64", "{" FIRST_32 "}, %32, %33")
+MULTIPLY(60, "120", "{" FIRST_60 "}, %60, %61")
+MULTIPLY(64, "128", "{" FIRST_60 ", %60, %61, %62, %63}, %64, %65")
