@@ -74,7 +74,13 @@ def hopper(processors: int) -> Tuning:
         strips={"GROUPS": 4, "SHARED_BYTES": 227 * 1024},
         # What shared memory leaves is L1, which bounds the loads in flight.
         clamp_gelu_strips={"GROUPS": 4, "SHARED_BYTES": 195 * 1024},
-        mean_softmax_strips={"GROUPS": 4, "READERS": 7, "SLICES": 30, "SHARED_BYTES": 92 * 1024},
+        mean_softmax_strips={
+            "GROUPS": 4,
+            "READERS": 7,
+            "SLICES": 30,
+            "STARTS_EARLY": 1,
+            "SHARED_BYTES": 92 * 1024,
+        },
         gemm=_matrix(128, 128, 64, warps=8, stages=3),
         gemm_small_batch=_matrix(64, 64, 64, warps=4, stages=6),
         gemm_screen=_matrix(128, 128, 64, warps=4, stages=3),

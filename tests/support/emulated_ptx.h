@@ -61,22 +61,24 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   const unsigned* all = exchange(value);
   return *std::max_element(all, all + 32);
 }
-inline bool __any_sync(unsigned all, bool value) { return __reduce_max_sync(all, value); }
 inline void __syncwarp() { exchange(0u); }
 inline int atomicAdd(int* counter, int step) { return std::exchange(*counter, *counter + step); }
-inline float __ldcg(const float* pointer) { return *pointer; }
 template <class T>
 T __ldg(const T* pointer) { return *aligned(pointer); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
-inline unsigned shared_address(const char* pointer) { return pointer - shared_memory; }
+inline unsigned shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - shared_memory;
+}
 template <class T>
 void store_if(int wanted, char* target, T value) {
   if (wanted) *aligned(reinterpret_cast<T*>(target)) = value;
 }
 inline void prefetch(const float*) {}
+inline float load_with_line(const float* pointer) { return *pointer; }
+inline void await_earlier_kernel() {}
 inline void count_up(int* counter) { ++*counter; }
 inline void await_count(const int* counter, int count) {
   while (*counter != count) swapcontext(&contexts[threadIdx.x], &scheduler);
@@ -87,15 +89,25 @@ inline unsigned to_halves(float first, float second) {
   const _Float16 pair[] = {static_cast<_Float16>(first), static_cast<_Float16>(second)};
   return std::bit_cast<unsigned>(pair);
 }
-inline void start_copy(void* target, const void* source, int bytes, void*) {
-  memcpy(target, source, bytes);
-}
-inline void await_copy(void*) {}
+struct Signal {
+  short arrivals, missing, ended;
+  void expect(int count) { arrivals = missing = count, ended = 0; }
+  void arrive() {
+    if (--missing == 0) missing = arrivals, ++ended;
+  }
+  void arrive_after_copying(void* target, const void* source, int bytes) {
+    memcpy(target, source, bytes);
+    arrive();
+  }
+  void await(int phase) {
+    while ((ended ^ phase) % 2 == 0) swapcontext(&contexts[threadIdx.x], &scheduler);
+  }
+};
 inline void show_to_tensor_cores() {}
 inline void begin_products() {}
 inline void finish_products(float*) {}
 
-inline unsigned long long descriptor(unsigned address, int rows) { return address / 16 + (rows << 16); }
+inline unsigned descriptor(unsigned address, int rows) { return address / 16 + (rows << 16); }
 
 inline float operand(unsigned described, int row, int k) {
   static const auto table = [] {

@@ -20,16 +20,19 @@ template <int kBytes>
 struct Layer {
   alignas(128) char weights[kBytes];
   alignas(16) float shifts[128];  // added to each output channel
-  unsigned long long arrived;
+  Signal copied;
 
   // By the first `threads` of the block.
   DEVICE void load(const char* weight_source, const float* shift_source, int count, int threads) {
-    if (threadIdx.x == 0) start_copy(weights, weight_source, kBytes, &arrived);
+    if (threadIdx.x == 0) {
+      copied.expect(1);
+      copied.arrive_after_copying(weights, weight_source, kBytes);
+    }
     if (threadIdx.x < count) shifts[threadIdx.x] = shift_source[threadIdx.x];
     barrier(0, threads);
   }
 
-  DEVICE void await_weights() { await_copy(&arrived); }
+  DEVICE void await_weights() { copied.await(0); }
 };
 
 // kCount channels of one pixel, from `first` on, `plane` values apart.
@@ -39,7 +42,7 @@ DEVICE void load_channels(float* values, const float* pixel, i64 plane, int firs
 #pragma unroll
   for (int i = 0; i < kCount; ++i, pixel += plane) {
     const bool exists = inside && (CHANNELS == 2 * kCount || first + i < CHANNELS);
-    values[i] = !exists ? 0.0f : kPastL1 ? __ldcg(pixel) : __ldg(pixel);
+    values[i] = !exists ? 0.0f : kPastL1 ? load_with_line(pixel) : __ldg(pixel);
   }
 }
 
@@ -71,9 +74,9 @@ struct Scale {
 
   DEVICE float inverse() const { return __int_as_float((127 - exponent) << 23); }
 
-  DEVICE void store_eight(char* cell, const float* values) const {
+  DEVICE uint4 eight_halves(const float* values) const {
     const float factor = __int_as_float((127 + exponent) << 23);
     const auto pair = [&](int i) { return to_halves(values[i] * factor, values[i + 1] * factor); };
-    *reinterpret_cast<uint4*>(cell) = {pair(0), pair(2), pair(4), pair(6)};
+    return {pair(0), pair(2), pair(4), pair(6)};
   }
 };

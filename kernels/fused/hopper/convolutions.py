@@ -93,7 +93,7 @@ def mean_softmax(
         plan.launch(
             _MEAN_SOFTMAX, min(tiles, tuned.processors),
             plan.input, between, counts, weight, shift, out,
-            unscale, multiplier, tiles, depth, height, width,
+            unscale, 1 / depth, multiplier, tiles, depth, height, width,
             CHANNELS=channels, OUT_CHANNELS=out_channels, **launch,
         )  # fmt: skip
 

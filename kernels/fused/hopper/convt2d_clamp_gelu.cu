@@ -11,25 +11,27 @@ constexpr int kTileCells = 120;
 constexpr int kMargin = 8;  // cells before a tile: 7 for the alignment, and 1 for the left taps
 constexpr int kWindow = kMargin + kTileCells;
 constexpr int kStripCells = 2 * kWindow;  // a window, after that of the row above; they may overlap
+constexpr int kStages = 2;
 constexpr int kLoaders = kStripCells;
-constexpr int kTapCells = 8 * 64;                       // 64 inputs, for 32 channels x 2 columns
+constexpr int kTapBytes = 64 * 64 * 2;                  // 64 inputs, for 32 channels x 2 columns
 constexpr int kRoles = (OUT_CHANNELS + 127) / 128 * 2;  // a block has 2 channels of every 4
 static_assert(kThreads == kLoaders + 2 * 128);
 
-enum Barrier { kFull = 1, kEmpty = kFull + 4, kTurn = kEmpty + 2 };
+enum Barrier { kPeaks = 1, kTurn };  // a turn for each row
 enum Store { kBothPairs = 1, kFirstPair = 2, kSecondPair = 4 };
 
 struct Stage {
-  alignas(128) char strip[8 * kStripCells * kCellBytes];
+  alignas(128) uint4 strip[8][kStripCells];
   unsigned places[kWindow];  // for a cell and the one before it: bytes from `origin`, plus a Store
-  unsigned peaks[kLoaders / 32];
-  i64 origin;  // in pairs, for channel 0 and the upper output row
+  i64 origin;                // in pairs, for channel 0 and the upper output row
   float unscale;
+  Signal full, empty;
 };
 
 struct Shared {
-  Stage stages[2];
-  Layer<4 * 4 * kTapCells * kCellBytes> layer;
+  Stage stages[kStages];
+  alignas(16) unsigned peaks[2][kLoaders / 32];
+  Layer<4 * 4 * kTapBytes> layer;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -42,6 +44,7 @@ struct Image {
     return cell + cell / pitch * (2ll * row_pairs() - pitch);
   }
   DEVICE int window_start() const { return min(pitch, kWindow); }  // in a strip
+  DEVICE int loaders() const { return (window_start() + kWindow + 31) / 32 * 32; }
   DEVICE unsigned tiles() const {
     return ((height + 1u) * pitch + kMargin - 1 + kTileCells - 1) / kTileCells;
   }
@@ -59,7 +62,8 @@ DEVICE float activate(float v, float log2_multiplier) {
 }
 
 // A thread converts one cell.
-DEVICE void fill_stage(Stage& stage, int slot, const float* x, const Image& image, unsigned tile) {
+DEVICE void fill_stage(Shared& shared, int step, const float* x, const Image& image,
+                       unsigned tile) {
   const auto [height, width, pitch] = image;
   const i64 sample = tile / image.tiles(), plane = height * width;
   const i64 first = tile % image.tiles() * i64{kTileCells} - kMargin;
@@ -68,23 +72,21 @@ DEVICE void fill_stage(Stage& stage, int slot, const float* x, const Image& imag
   const unsigned y = static_cast<unsigned>(cell) / pitch, column = cell - y * pitch;
   const bool used = place < kWindow;
 
-  float values[64];
-  unsigned peak = 0;
-  if (__any_sync(~0u, used)) {
-    load_channels<64>(values, x + sample * CHANNELS * plane + (y * width + column), plane, 0,
-                      used && cell >= 0 && y < height && column < width);
-    peak = warp_peak(values);
-  }
-  if (threadIdx.x % 32 == 0) stage.peaks[threadIdx.x / 32] = peak;
-  barrier(kEmpty + slot, kThreads);
-  const Scale scale(stage.peaks);
-  if (used) {
+  float values[64];  // loading them through L1 was about 3% slower, and less steady
+  load_channels<64, true>(values, x + sample * CHANNELS * plane + (y * width + column), plane, 0,
+                          used && cell >= 0 && y < height && column < width);
+  const unsigned peak = warp_peak(values);
+  if (threadIdx.x % 32 == 0) shared.peaks[step % 2][threadIdx.x / 32] = peak;
+  barrier(kPeaks, image.loaders());
+  const Scale scale(shared.peaks[step % 2]);
+  uint4 halves[8];
 #pragma unroll
-    for (int chunk = 0; chunk < 8; ++chunk) {
-      scale.store_eight(stage.strip + (chunk * kStripCells + threadIdx.x) * kCellBytes,
-                        values + 8 * chunk);
-    }
-  }
+  for (int chunk = 0; chunk < 8; ++chunk) halves[chunk] = scale.eight_halves(values + 8 * chunk);
+
+  Stage& stage = shared.stages[step % kStages];
+  stage.empty.await(step / kStages - 1);
+#pragma unroll
+  for (int chunk = 0; chunk < 8; ++chunk) stage.strip[chunk][threadIdx.x] = halves[chunk];
   const i64 origin = image.pair_of(first > 0 ? first : 0);
   if (used && place >= 0) {
     const int store = cell < 0 || y > height ? 0
@@ -99,7 +101,7 @@ DEVICE void fill_stage(Stage& stage, int slot, const float* x, const Image& imag
     stage.unscale = scale.inverse();
   }
   show_to_tensor_cores();
-  for (int row = 0; row < 2; ++row) arrive(kFull + 2 * slot + row, kLoaders + 128);
+  stage.full.arrive();
 }
 
 // sums[4 * j + 2 * column + e] is for the window's cell `start + 8 * j + lane % 4 * 2 + e`.
@@ -111,7 +113,7 @@ DEVICE void multiply_taps(float (&sums)[kTileCells / 2], const char* weights, co
 #pragma unroll
   for (int step = 0; step < 16; ++step) {
     const int dy = step / 8, dx = step / 4 % 2, chunk = step % 4 * 2;
-    multiply(sums, taps + step * kTapCells / 4,
+    multiply(sums, taps + step * (kTapBytes / 4 / kCellBytes),
              cells + (1 - dy) * image.window_start() + (1 - dx + chunk * kStripCells), step > 0);
   }
 }
@@ -125,24 +127,29 @@ convt2d_clamp_gelu(const float* __restrict__ x, const char* weights, const float
   const Image image{height, width, pitch};
   const int role = blockIdx.x % kRoles, first_tile = blockIdx.x / kRoles;
   const int walkers = gridDim.x / kRoles, row = warpgroup() - kLoaders / 128;
+  if (threadIdx.x < kStages) {
+    shared.stages[threadIdx.x].full.expect(image.loaders());
+    shared.stages[threadIdx.x].empty.expect(2 * 128);
+  }
+  if (threadIdx.x < kLoaders / 32) shared.peaks[0][threadIdx.x] = shared.peaks[1][threadIdx.x] = 0;
   layer.load(weights + role * sizeof(layer.weights), shifts + role / 2 * 128, 128, kThreads);
   if (row < 0) {
-    for (int tile = first_tile, slot = 0; tile < tiles; tile += walkers, slot ^= 1) {
-      fill_stage(shared.stages[slot], slot, x, image, tile);
+    if (threadIdx.x >= image.loaders()) return;
+    for (int tile = first_tile, step = 0; tile < tiles; tile += walkers, ++step) {
+      fill_stage(shared, step, x, image, tile);
     }
     return;
   }
 
-  for (int slot = 0; slot < 2; ++slot) arrive(kEmpty + slot, kThreads);
   if (row == 1) arrive(kTurn, 2 * 128);
   layer.await_weights();
   const i64 plane = image.plane_pairs();
   const int channel = role / 2 * 128 + threadIdx.x % 128 / 4 * 4 + role % 2 * 2;
   float2* const own = out + channel * plane + row * image.row_pairs();
 
-  for (int tile = first_tile, slot = 0; tile < tiles; tile += walkers, slot ^= 1) {
-    const Stage& stage = shared.stages[slot];
-    barrier(kFull + 2 * slot + row, kLoaders + 128);
+  for (int tile = first_tile, step = 0; tile < tiles; tile += walkers, ++step) {
+    Stage& stage = shared.stages[step % kStages];
+    stage.full.await(step / kStages);
     const float unscale = weight_unscale * stage.unscale;
     float2* target = own + stage.origin;
 #pragma unroll 1  // or the compiler would keep two sets of sums, and spill
@@ -151,8 +158,7 @@ convt2d_clamp_gelu(const float* __restrict__ x, const char* weights, const float
       float sums[kTileCells / 2];
       barrier(kTurn + row, 2 * 128);
       begin_products();
-      multiply_taps(sums, layer.weights + (2 * part + row) * 4 * kTapCells * kCellBytes, stage,
-                    image, start);
+      multiply_taps(sums, layer.weights + (2 * part + row) * 4 * kTapBytes, stage, image, start);
       arrive(kTurn + 1 - row, 2 * 128);
 
       const float shift = layer.shifts[channel % 128 + part];
@@ -162,7 +168,7 @@ convt2d_clamp_gelu(const float* __restrict__ x, const char* weights, const float
 #pragma unroll
       for (int j = 0; j < kTileCells / 8; ++j) places[j] = exists ? table[8 * j] : 0;
       finish_products(sums);
-      if (part == 1) arrive(kEmpty + slot, kThreads);
+      if (part == 1) stage.empty.arrive();
 
 #pragma unroll
       for (int j = 0; j < kTileCells / 8; ++j) {

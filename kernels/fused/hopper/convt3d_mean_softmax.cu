@@ -1,16 +1,12 @@
 // The 3 x 3 convolution of the three sums over depth, with softmax and tanh on its accumulators.
 //
-// It hides under the read. The last READERS warps sum the inner slices into `between`, which stays
-// in L2, and one more warp counts each block of pixels as done. The warpgroups before them wait for
-// the blocks that their tile needs, add the first and last slices, and multiply. Readers take their
-// work by ticket, so no block of threads ever waits for one that is not running.
+// It hides under the read: the last warps of a block are readers, and the warpgroups before them
+// wait for the blocks of pixels that their tile needs, add the first and last slices, and multiply.
+#include "depth_sums.cuh"
 #include "strips.cuh"
 
 constexpr int kTileCells = kCells - 2;
-constexpr int kTeam = 32 * (READERS + 1), kTeamBarrier = 15;
 constexpr int kMultipliers = (kThreads - kTeam) / 128;
-constexpr int kBlockPixels = READERS * 128;
-static_assert(kTeam % 128 == 0);
 constexpr int kFolded = 3 * 16;
 constexpr int kFoldedRowBytes = kFolded / 8 * kChunkBytes;
 constexpr int kTapBytes = kFolded * 64 * 2;
@@ -22,7 +18,7 @@ struct Shared {
   } groups[kMultipliers];
   Layer<9 * kTapBytes> layer;
   alignas(16) unsigned peaks[kMultipliers][4];
-  int tasks[2];
+  Task tasks[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -53,73 +49,6 @@ DEVICE void softmax(float (&logits)[32], int h) {
   for (int i = 0; i < 16; ++i) logits[i / 2 * 4 + 2 * h + i % 2] *= share;
 }
 
-// A task is one channel of one block of pixels. `counts` has one for each block, then the ticket.
-// This warp waits for the tickets and for the fences, so that the readers never do.
-DEVICE void hand_out_tasks(Shared& shared, int* counts, int all_blocks, int lane) {
-  const auto take_ticket = [&] { return lane == 0 ? atomicAdd(counts + all_blocks, 1) : 0; };
-  for (int ticket = take_ticket(), finished = -1, turn = 0;; turn ^= 1) {
-    const int task = __shfl_sync(~0u, ticket, 0);
-    if (lane == 0) shared.tasks[turn] = task;
-    barrier(kTeamBarrier, kTeam);
-    ticket = take_ticket();
-    if (lane == 0 && finished >= 0) count_up(counts + finished / CHANNELS);
-    if (task >= all_blocks * CHANNELS) return;
-    finished = task;
-  }
-}
-
-// Adds up what `load` finds in each slice, with kBatch loads in flight.
-template <int kBatch, class Load>
-DEVICE float4 sum_slices(const float* source, int slices, i64 plane, Load load) {
-  float4 total = {};
-#pragma unroll 1
-  for (; slices > 0; slices -= kBatch) {
-    float4 values[kBatch];
-#pragma unroll
-    for (int d = 0; d < kBatch; ++d, source += plane) values[d] = load(source, d < slices);
-#pragma unroll
-    for (float4 v : values) total = {total.x + v.x, total.y + v.y, total.z + v.z, total.w + v.w};
-  }
-  return total;
-}
-
-// A warp's 128 pixels, or the `left` that remain of the plane.
-DEVICE void sum_pixels(const float* source, float* target, int slices, i64 plane, int left,
-                       int lane) {
-  if (plane % 4 == 0) {
-    if (4 * lane >= left) return;
-    const auto load = [](const float* at, bool wanted) {
-      return wanted ? __ldg(reinterpret_cast<const float4*>(at)) : float4{};
-    };
-    reinterpret_cast<float4*>(target)[lane] =
-        sum_slices<SLICES>(source + 4 * lane, slices, plane, load);
-  } else {
-    const auto load = [&](const float* at, bool wanted) {
-      const auto one = [&](int i) { return wanted && i < left - lane ? __ldg(at + i) : 0.0f; };
-      return float4{one(0), one(32), one(64), one(96)};
-    };
-    const float4 total = sum_slices<SLICES / 2>(source + lane, slices, plane, load);
-    const float totals[] = {total.x, total.y, total.z, total.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (32 * i < left - lane) target[lane + 32 * i] = totals[i];
-    }
-  }
-}
-
-DEVICE void sum_inner_slices(const Shared& shared, const float* x, float* between, int blocks,
-                             int all_blocks, int depth, i64 plane, int reader, int lane) {
-  for (int turn = 0;; turn ^= 1) {
-    barrier(kTeamBarrier, kTeam);
-    const int task = shared.tasks[turn], block = task / CHANNELS;
-    if (block >= all_blocks) return;
-    const i64 channel = i64{block / blocks} * CHANNELS + task % CHANNELS;
-    const int pixel = block % blocks * kBlockPixels + 128 * reader;
-    sum_pixels(x + (channel * depth + 1) * plane + pixel, between + channel * plane + pixel,
-               depth - 2, plane, plane - pixel, lane);
-  }
-}
-
 // One warp looks, with a lane for each end of each of the strip's three rows.
 DEVICE void await_blocks(const Thread& me, const int* counts, int first, int pitch, int plane) {
   if (me.warp == 0) {
@@ -133,18 +62,20 @@ DEVICE void await_blocks(const Thread& me, const int* counts, int first, int pit
 KERNEL(kThreads)
 convt3d_mean_softmax(const float* __restrict__ x, float* between, int* counts, const char* weights,
                      const float* shifts, float* __restrict__ out, float weight_unscale,
-                     float multiplier, int tiles, int depth, int height, int width) {
+                     float per_slice, float multiplier, int tiles, int depth, int height,
+                     int width) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const Thread me;
+  await_earlier_kernel();  // which clears the counts
   const int pitch = width + 1, cells = height * pitch;
   const int sample_tiles = (cells + kTileCells - 1) / kTileCells;
   const i64 plane = i64{height} * width;
   const int blocks = (plane + kBlockPixels - 1) / kBlockPixels;
   if (me.group >= kMultipliers) {
     const int reader = 4 * (me.group - kMultipliers) + me.warp;
-    const int all_blocks = tiles / sample_tiles * blocks;
-    if (reader == READERS) return hand_out_tasks(shared, counts, all_blocks, me.lane);
-    return sum_inner_slices(shared, x, between, blocks, all_blocks, depth, plane, reader, me.lane);
+    if (reader < READERS) return sum_inner_slices(shared.tasks, depth, plane, reader, me.lane);
+    return hand_out_tasks(shared.tasks, x, between, counts, tiles / sample_tiles, blocks, depth,
+                          plane, me.lane);
   }
   shared.layer.load(weights, shifts, 64, 128 * kMultipliers);
   auto& own = shared.groups[me.group];
@@ -183,9 +114,8 @@ convt3d_mean_softmax(const float* __restrict__ x, float* between, int* counts, c
       sums[16] = depth > 1 ? sums[8] + front : 0;
       sums[8] = sums[0] + front;
     }
-    const float unscale = weight_unscale *
-                          store_strip<1>(me, shared.peaks[me.group], own.strip, values) *
-                          (1.0f / depth);
+    const float unscale =
+        weight_unscale * store_strip<1>(me, shared.peaks[me.group], own.strip, values) * per_slice;
     shared.layer.await_weights();
 
     float sums[32];

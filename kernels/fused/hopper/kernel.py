@@ -13,8 +13,12 @@ from ..arithmetic import LOG2_PHI, TANH_OVER_X
 from ..launch import Constants, Launcher
 
 SOURCES = Path(__file__).parent
-# cuLaunchKernel's markers for arguments in one buffer.
+# cuLaunchKernelEx's markers for arguments in one buffer.
 _BUFFER_POINTER, _BUFFER_SIZE = ctypes.c_char_p(1), ctypes.c_char_p(2)
+# CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count.
+_CONFIG = struct.Struct("7I2PI4x")
+# A CUlaunchAttribute that turns PROGRAMMATIC_STREAM_SERIALIZATION on.
+_START_EARLY = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
 
 
 @functools.cache
@@ -50,13 +54,15 @@ class CudaKernel:
         layout = struct.Struct("".join(codes))
         size, extra_type = struct.pack("N", layout.size), ctypes.c_char_p * 5
         shape = (programs, 1, 1, 128 * constants["GROUPS"], 1, 1, constants["SHARED_BYTES"])
-        launch = functools.partial(_launch_function(), self._functions[key], *shape)
+        attributes = (ctypes.addressof(_START_EARLY), constants.get("STARTS_EARLY", 0))
+        launch, function = _launch_function(), self._functions[key]
 
         def run(stream: int, values: Sequence[object]) -> None:
+            config = _CONFIG.pack(*shape, stream, *attributes)
             extra = extra_type(_BUFFER_POINTER, layout.pack(*values), _BUFFER_SIZE, size)
-            if launch(stream, None, extra):  # as in a thread that has not used CUDA before
+            if launch(config, function, None, extra):  # as in a thread that has not used CUDA yet
                 _enter_context(device)
-                _checked([launch(stream, None, extra)])
+                _checked([launch(config, function, None, extra)])
 
         return run
 
@@ -105,8 +111,8 @@ def _enter_context(device: int) -> None:
 
 @functools.cache
 def _launch_function() -> Any:
-    launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
-    launch.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3]
+    launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+    launch.argtypes = [ctypes.c_void_p] * 4
     return launch
 
 

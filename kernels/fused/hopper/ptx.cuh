@@ -9,7 +9,7 @@ extern __shared__ __align__(128) char shared_memory[];
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 DEVICE void barrier(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // Counts toward a barrier without waiting at it.
@@ -31,6 +31,16 @@ DEVICE void store_if(int wanted, char* target, float4 v) {
 DEVICE void prefetch(const float* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
+
+// Past L1, and asks L2 for the rest of the 128-byte line.
+DEVICE float load_with_line(const float* pointer) {
+  float value;
+  asm volatile("ld.global.cg.L2::128B.f32 %0, [%1];" : "=f"(value) : "l"(pointer) : "memory");
+  return value;
+}
+
+// For a kernel launched with STARTS_EARLY: until the one before it on the stream has finished.
+DEVICE void await_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // What was stored before a thread counts up, others may load past L1 once they have seen the count.
 DEVICE void count_up(int* counter) {
@@ -60,25 +70,37 @@ DEVICE unsigned to_halves(float first, float second) {
   return pair;
 }
 
-// Called by one thread, before a barrier that those who await it pass.
-DEVICE void start_copy(void* target, const void* source, int bytes, unsigned long long* arrival) {
-  const unsigned flag = shared_address(arrival);
-  asm volatile(
-      "mbarrier.init.shared::cta.b64 [%3], 1;"
-      "fence.proxy.async.shared::cta;"
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(flag)
-      : "memory");
-}
+// A barrier in shared memory, at which those who wait do not count. Its phases alternate.
+struct Signal {
+  unsigned long long state;
 
-DEVICE void await_copy(unsigned long long* arrival) {
-  asm volatile(
-      "{ .reg .pred done;"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0;"
-      "@!done bra again; }" ::"r"(shared_address(arrival))
-      : "memory");
-}
+  // By one thread, before a barrier that all its users pass.
+  DEVICE void expect(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::
+                     "r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  DEVICE void arrive_after_copying(void* target, const void* source, int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
+  // Until this phase has ended. Phase -1 has ended from the start.
+  DEVICE void await(int phase) {
+    asm volatile(
+        "{ .reg .pred done;"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(shared_address(this)), "r"(phase & 1)
+        : "memory");
+  }
+};
 
 // Between a thread's stores to shared memory and the barrier after which tensor cores read them.
 DEVICE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -94,7 +116,8 @@ DEVICE void finish_products(float (&sums)[kCount]) {
 
 // An operand with no swizzle: rows 16 bytes apart, and the next 8 channels `rows` rows further on.
 // Adding n moves it on by n rows.
-DEVICE unsigned long long descriptor(unsigned address, int rows) {
+using Descriptor = unsigned long long;
+DEVICE Descriptor descriptor(unsigned address, int rows) {
   return 8ull << 32 | (address / 16 + (rows << 16));
 }
 
@@ -106,15 +129,15 @@ DEVICE unsigned long long descriptor(unsigned address, int rows) {
 #define FIRST_32                                                                          \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
   "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_60                                                                             \
+#define FIRST_60                                                                           \
   FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
   "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59"
 #define WGMMA(n, operands, add) \
   "wgmma.mma_async.sync.aligned.m64n" n "k16.f32.f16.f16 " operands ", " add ", 1, 1, 0, 0;"
-#define MULTIPLY(count, n, operands)                                                             \
-  DEVICE void multiply(float (&sums)[count], unsigned long long a, unsigned long long b, bool add) { \
-    if (add) asm volatile(WGMMA(n, operands, "1") : SUMS_##count("+f") : "l"(a), "l"(b));        \
-    else asm volatile(WGMMA(n, operands, "0") : SUMS_##count("=f") : "l"(a), "l"(b));            \
+#define MULTIPLY(count, n, operands)                                                      \
+  DEVICE void multiply(float (&sums)[count], Descriptor a, Descriptor b, bool add) {      \
+    if (add) asm volatile(WGMMA(n, operands, "1") : SUMS_##count("+f") : "l"(a), "l"(b)); \
+    else asm volatile(WGMMA(n, operands, "0") : SUMS_##count("=f") : "l"(a), "l"(b));     \
   }
 
 // sums (+)= (64 rows of a) @ (n rows of b) over 16 channels, in the background.

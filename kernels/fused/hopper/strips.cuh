@@ -38,7 +38,8 @@ DEVICE float store_strip(const Thread& me, unsigned (&peaks)[4], char* strip,
   strip += me.half * kRun * kChunkBytes + me.cell * kCellBytes;
 #pragma unroll
   for (int chunk = 0; chunk < kCount / 8; ++chunk) {
-    scale.store_eight(strip + (chunk / kRun * kRun + chunk) * kChunkBytes, values + 8 * chunk);
+    *reinterpret_cast<uint4*>(strip + (chunk / kRun * kRun + chunk) * kChunkBytes) =
+        scale.eight_halves(values + 8 * chunk);
   }
   show_to_tensor_cores();
   me.sync_group();
