@@ -40,6 +40,11 @@ class LoadedModel(abc.ABC):
     run_fused: Callable[..., Tensor]
     run_reference: Callable[..., Tensor]
 
+    @property
+    def is_float32_each_way(self) -> bool:
+        """Whether it takes one float32 tensor and gives one."""
+        return [*(port.dtype for port in self.ports), self.output_dtype] == ["float32"] * 2
+
     @abc.abstractmethod
     def output_shape(self, shapes: Shapes) -> Shape:
         """Raises ShapeError if the model does not take these."""

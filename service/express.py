@@ -28,8 +28,8 @@ from .state import Phase, Service
 
 def is_repeatable(model: LoadedModel, plan: Plan) -> bool:
     """One float32 tensor each way, one slice, and an answer that is written in one piece."""
-    plain = [*(port.dtype for port in model.ports), model.output_dtype] == ["float32"] * 2
-    return plain and plan.rows <= plan.slice_rows and plan.output_bytes <= DIRECT_BYTES
+    one_piece = plan.rows <= plan.slice_rows and plan.output_bytes <= DIRECT_BYTES
+    return model.is_float32_each_way and one_piece
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,7 +111,7 @@ def plan(model: LoadedModel, shapes: Shapes, task: Task, resident: bool = False)
     else:
         slice_rows = max(1, SLICE_BYTES // (moved + scratch))
     staged = input_bytes + output_bytes < SMALLEST_POOLED and not resident
-    staged &= [*(port.dtype for port in model.ports), model.output_dtype] == ["float32"] * 2
+    staged &= model.is_float32_each_way
     if staged:
         slice_rows = min(slice_rows, STAGING_BYTES * rows // max(input_bytes, output_bytes))
     if not on_gpu and rows >= slice_rows:  # no batch will copy it, so the model reads it in place
