@@ -1,23 +1,23 @@
 """Other sizes than the full one: small batches by the wall clock, and time per element."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...models.comparison import compare
+from ...models.comparison import Judge
 from ...models.loading import build_pair
 from ...models.reference import Reference, Shape
 from ...models.spec import ModelSpec
 from ...models.telling import telling_input
 from ...models.weights import demo_state
-from .clock import Call, median_ms, median_wall_ms
+from .clock import median_ms, median_wall_ms
 
 _SMALL_BATCHES = (1, 4, 16)
 _ODD_SIZE = (127, 131)
 _SHARES_OF_FULL_SIZE = (0.25, 1, 4, 10)
-_CHECKED_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def sweep_model(
 
     def measure(shape: Shape, by_wall_clock: bool) -> Point:
         x = telling_input(shape, torch.Generator(device).manual_seed(0))
-        calls: dict[str, Call] = {"fused": lambda: fused(x)}
+        calls: dict[str, Callable[[], Tensor]] = {"fused": lambda: fused(x)}
         if by_wall_clock:
             calls["eager"] = lambda: reference(x)
         if by_wall_clock and compiles:
@@ -58,7 +58,7 @@ def sweep_model(
             graph = torch.compile(reference, mode="reduce-overhead", dynamic=False)
             calls["compiled"] = lambda: graph(x)
         ms = (median_wall_ms if by_wall_clock else median_ms)(calls, device, repeats)
-        return Point(shape, ms, _ends_right(spec, reference, x, fused(x)))
+        return Point(shape, ms, _ends_right(spec, reference, x, calls.values()))
 
     def resized(share: float) -> Shape:
         return (*full[:-2], *(max(1, round(size * math.sqrt(share))) for size in full[-2:]))
@@ -73,7 +73,10 @@ def sweep_model(
     )
 
 
-def _ends_right(spec: ModelSpec, reference: Reference, x: Tensor, got: Tensor) -> bool:
-    count = min(len(x), _CHECKED_SAMPLES)
-    last = got.narrow(spec.output_batch_axis, len(x) - count, count)
-    return compare(spec, reference, x[-count:], last).passed
+def _ends_right(
+    spec: ModelSpec, reference: Reference, x: Tensor, calls: Iterable[Callable[[], Tensor]]
+) -> bool:
+    """The first and last samples only: at ten times the full size, float64 is too slow for all."""
+    ends = torch.tensor(sorted({0, len(x) - 1}), device=x.device)
+    judge, axis = Judge(spec, reference, x[ends]), spec.output_batch_axis
+    return all(judge.compare(call().index_select(axis, ends)).passed for call in calls)
