@@ -73,7 +73,7 @@ def hopper(processors: int) -> Tuning:
         generic(processors),
         strips={"GROUPS": 4, "SHARED_BYTES": 227 * 1024},
         # What shared memory leaves is L1, which bounds the loads in flight.
-        clamp_gelu_strips={"GROUPS": 4, "SHARED_BYTES": 195 * 1024},
+        clamp_gelu_strips={"GROUPS": 4, "STARTS_EARLY": 1, "SHARED_BYTES": 163 * 1024},
         mean_softmax_strips={
             "GROUPS": 4,
             "READERS": 7,

@@ -66,7 +66,8 @@ def clamp_gelu(
         tiles = batch * cdiv((height + 1) * pitch + _ALIGNED_PAIRS - 1, _CLAMP_TILE_CELLS)
         plan.launch(
             _CLAMP_GELU, roles * min(tiles, max(1, tuned.processors // roles)),
-            plan.input, weight, shift, out, unscale, log2_multiplier, tiles, height, width, pitch,
+            plan.input, _counters(plan, roles), weight, shift, out,
+            unscale, log2_multiplier, tiles, height, width, pitch,
             CHANNELS=channels, OUT_CHANNELS=conv.out_channels, NEGATE=int(multiplier < 0),
             **tuned.clamp_gelu_strips,
         )  # fmt: skip
@@ -86,9 +87,7 @@ def mean_softmax(
         batch, channels, depth, height, width = plan.input.shape
         launch = tuned.mean_softmax_strips
         between = plan.scratch(batch, channels, height * width)
-        count = batch * cdiv(height * width, 128 * launch["READERS"]) + 1
-        counts = plan.scratch(count, dtype=torch.int32)
-        plan.launch(_clear, cdiv(count, _CLEARED.value), counts, count)
+        counts = _counters(plan, batch * cdiv(height * width, 128 * launch["READERS"]) + 1)
         tiles = batch * cdiv(height * (width + 1), _STRIP_CELLS - 2)
         plan.launch(
             _MEAN_SOFTMAX, min(tiles, tuned.processors),
@@ -98,6 +97,13 @@ def mean_softmax(
         )  # fmt: skip
 
     return describe
+
+
+def _counters(plan: Plan, count: int) -> Buffer:
+    """Zeros, for the next launch."""
+    counts = plan.scratch(count, dtype=torch.int32)
+    plan.launch(_clear, cdiv(count, _CLEARED.value), counts, count)
+    return counts
 
 
 @Kernel

@@ -5,19 +5,21 @@
 // 64 bytes straight from their sums. A store of part of a sector is slow. So a product takes only
 // channels that are 4 apart, whose planes are aligned alike, and starts at the cell that puts its
 // stores on 64-byte bounds. Rows keep that alignment, as `pitch` is 2 * (W + 1) modulo 8.
+//
+// A sector at a row's end may still get its parts from two blocks. They merge only if both reach L2
+// before it is evicted, so tiles go by ticket, which keeps neighbours close in time.
 #include "block.cuh"
 
 constexpr int kTileCells = 120;
 constexpr int kMargin = 8;  // cells before a tile: 7 for the alignment, and 1 for the left taps
 constexpr int kWindow = kMargin + kTileCells;
 constexpr int kStripCells = 2 * kWindow;  // a window, after that of the row above; they may overlap
-constexpr int kStages = 2;
 constexpr int kLoaders = kStripCells;
 constexpr int kTapBytes = 64 * 64 * 2;                  // 64 inputs, for 32 channels x 2 columns
 constexpr int kRoles = (OUT_CHANNELS + 127) / 128 * 2;  // a block has 2 channels of every 4
 static_assert(kThreads == kLoaders + 2 * 128);
 
-enum Barrier { kPeaks = 1, kTurn };  // a turn for each row
+enum Barrier { kAgreed = 1, kTurn };  // a turn for each row
 enum Store { kBothPairs = 1, kFirstPair = 2, kSecondPair = 4 };
 
 struct Stage {
@@ -25,12 +27,19 @@ struct Stage {
   unsigned places[kWindow];  // for a cell and the one before it: bytes from `origin`, plus a Store
   i64 origin;                // in pairs, for channel 0 and the upper output row
   float unscale;
+  int next_tile;
   Signal full, empty;
 };
 
+// What the loaders agree on before they convert a strip.
+struct Agreement {
+  alignas(16) unsigned peaks[kLoaders / 32];
+  int next_tile;
+};
+
 struct Shared {
-  Stage stages[kStages];
-  alignas(16) unsigned peaks[2][kLoaders / 32];
+  Stage stage;  // one is enough, as the next waits in the loaders' registers
+  Agreement agreements[2];
   Layer<4 * 4 * kTapBytes> layer;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -61,9 +70,10 @@ DEVICE float activate(float v, float log2_multiplier) {
   return (NEGATE ? -v : v) * fast_exp2(p * v + (terms[kLast] + log2_multiplier));
 }
 
-// A thread converts one cell.
-DEVICE void fill_stage(Shared& shared, int step, const float* x, const Image& image,
-                       unsigned tile) {
+// A thread converts one cell. Returns the block's next tile.
+DEVICE int fill_stage(Shared& shared, int step, const float* x, const Image& image, unsigned tile,
+                      int* ticket) {
+  const int drawn = threadIdx.x == 0 ? atomicAdd(ticket, 1) : 0;
   const auto [height, width, pitch] = image;
   const i64 sample = tile / image.tiles(), plane = height * width;
   const i64 first = tile % image.tiles() * i64{kTileCells} - kMargin;
@@ -72,19 +82,21 @@ DEVICE void fill_stage(Shared& shared, int step, const float* x, const Image& im
   const unsigned y = static_cast<unsigned>(cell) / pitch, column = cell - y * pitch;
   const bool used = place < kWindow;
 
-  float values[64];  // loading them through L1 was about 3% slower, and less steady
-  load_channels<64, true>(values, x + sample * CHANNELS * plane + (y * width + column), plane, 0,
-                          used && cell >= 0 && y < height && column < width);
+  float values[64];
+  load_channels<64>(values, x + sample * CHANNELS * plane + (y * width + column), plane, 0,
+                    used && cell >= 0 && y < height && column < width);
   const unsigned peak = warp_peak(values);
-  if (threadIdx.x % 32 == 0) shared.peaks[step % 2][threadIdx.x / 32] = peak;
-  barrier(kPeaks, image.loaders());
-  const Scale scale(shared.peaks[step % 2]);
+  Agreement& agreed = shared.agreements[step % 2];
+  if (threadIdx.x % 32 == 0) agreed.peaks[threadIdx.x / 32] = peak;
+  if (threadIdx.x == 0) agreed.next_tile = gridDim.x / kRoles + drawn;
+  barrier(kAgreed, image.loaders());
+  const Scale scale(agreed.peaks);
   uint4 halves[8];
 #pragma unroll
   for (int chunk = 0; chunk < 8; ++chunk) halves[chunk] = scale.eight_halves(values + 8 * chunk);
 
-  Stage& stage = shared.stages[step % kStages];
-  stage.empty.await(step / kStages - 1);
+  Stage& stage = shared.stage;
+  stage.empty.await(step - 1);
 #pragma unroll
   for (int chunk = 0; chunk < 8; ++chunk) stage.strip[chunk][threadIdx.x] = halves[chunk];
   const i64 origin = image.pair_of(first > 0 ? first : 0);
@@ -99,9 +111,11 @@ DEVICE void fill_stage(Shared& shared, int step, const float* x, const Image& im
   if (threadIdx.x == 0) {
     stage.origin = sample * OUT_CHANNELS * image.plane_pairs() + origin - 1;
     stage.unscale = scale.inverse();
+    stage.next_tile = agreed.next_tile;
   }
   show_to_tensor_cores();
   stage.full.arrive();
+  return agreed.next_tile;
 }
 
 // sums[4 * j + 2 * column + e] is for the window's cell `start + 8 * j + lane % 4 * 2 + e`.
@@ -119,24 +133,26 @@ DEVICE void multiply_taps(float (&sums)[kTileCells / 2], const char* weights, co
 }
 
 KERNEL(kThreads)
-convt2d_clamp_gelu(const float* __restrict__ x, const char* weights, const float* shifts,
-                   float2* __restrict__ out, float weight_unscale, float log2_multiplier, int tiles,
-                   int height, int width, int pitch) {
+convt2d_clamp_gelu(const float* __restrict__ x, int* tickets, const char* weights,
+                   const float* shifts, float2* __restrict__ out, float weight_unscale,
+                   float log2_multiplier, int tiles, int height, int width, int pitch) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   auto& layer = shared.layer;
+  Stage& stage = shared.stage;
   const Image image{height, width, pitch};
   const int role = blockIdx.x % kRoles, first_tile = blockIdx.x / kRoles;
-  const int walkers = gridDim.x / kRoles, row = warpgroup() - kLoaders / 128;
-  if (threadIdx.x < kStages) {
-    shared.stages[threadIdx.x].full.expect(image.loaders());
-    shared.stages[threadIdx.x].empty.expect(2 * 128);
+  const int row = warpgroup() - kLoaders / 128;
+  if (threadIdx.x == 0) {
+    stage.full.expect(image.loaders());
+    stage.empty.expect(2 * 128);
+    for (Agreement& agreed : shared.agreements) agreed = {};  // for the warps that load nothing
   }
-  if (threadIdx.x < kLoaders / 32) shared.peaks[0][threadIdx.x] = shared.peaks[1][threadIdx.x] = 0;
   layer.load(weights + role * sizeof(layer.weights), shifts + role / 2 * 128, 128, kThreads);
   if (row < 0) {
+    await_earlier_kernel();  // which clears the tickets
     if (threadIdx.x >= image.loaders()) return;
-    for (int tile = first_tile, step = 0; tile < tiles; tile += walkers, ++step) {
-      fill_stage(shared, step, x, image, tile);
+    for (int tile = first_tile, step = 0; tile < tiles; ++step) {
+      tile = fill_stage(shared, step, x, image, tile, tickets + role);
     }
     return;
   }
@@ -147,11 +163,11 @@ convt2d_clamp_gelu(const float* __restrict__ x, const char* weights, const float
   const int channel = role / 2 * 128 + threadIdx.x % 128 / 4 * 4 + role % 2 * 2;
   float2* const own = out + channel * plane + row * image.row_pairs();
 
-  for (int tile = first_tile, step = 0; tile < tiles; tile += walkers, ++step) {
-    Stage& stage = shared.stages[step % kStages];
-    stage.full.await(step / kStages);
+  for (int tile = first_tile, step = 0; tile < tiles; ++step) {
+    stage.full.await(step);
     const float unscale = weight_unscale * stage.unscale;
     float2* target = own + stage.origin;
+    tile = stage.next_tile;
 #pragma unroll 1  // or the compiler would keep two sets of sums, and spill
     for (int part = 0; part < 2; ++part, target += plane) {
       const int start = kMargin - ((role % 2 * 2 + part) * plane + row * image.row_pairs() & 7);
