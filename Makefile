@@ -41,7 +41,8 @@ pins: $(VENV)/.dev
 
 # Needs a GPU and compute-sanitizer. Torch's allocator would hide an overrun, and racecheck
 # crashes inside cuDNN's kernels, so both are off. cuda-bindings probes the driver with calls that
-# fail, and following nvcc can crash the tool. Our Triton kernels' names start with an underscore.
+# fail, and the tool has crashed when told to follow child processes. Our Triton kernels' names
+# start with an underscore.
 sanitize: $(VENV)/.dev
 	for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \

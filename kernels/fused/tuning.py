@@ -18,7 +18,7 @@ SMALL_BATCH_ROWS = 64  # up to here a GEMM is bound by reading its weights
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     processors: int
-    strips: Launch  # for the wgmma kernels; where it is empty, the convolutions run in Triton
+    strips: Launch  # convt2d_min_sum's; where it is empty, all three convolutions run in Triton
     clamp_gelu_strips: Launch
     mean_softmax_strips: Launch
     pack: Launch
