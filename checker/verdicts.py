@@ -2,6 +2,7 @@
 
 An entry's name is a digest of all that is known before the model is loaded. It holds digests of
 what only the check could see: the files that the model read, and the model as it was constructed.
+It also holds the graphs of a compiled model, as the check ran them.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ from fusedserve.models.config.entries import PairEntry, is_exported
 from fusedserve.models.config.revisions import digest_of, entry_digest, file_digest, own_code_digest
 from fusedserve.models.config.sources import find_sources
 from fusedserve.models.devices import driver_version
+from fusedserve.models.signature import Shapes
 from fusedserve.models.weights import WeightsError
 
 from .report import Report, Verdict
@@ -41,17 +43,21 @@ _NUMERIC_VARIABLES = (
 
 
 class Pass(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+    model_config = ConfigDict(
+        frozen=True, ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
+    )
 
     report: Report
     files: dict[str, str]  # digests, by their paths from the reference's folder
     model: str  # see `model_digest`
+    graphs: list[tuple[Shapes, bytes]] = []  # see `Compiler.stored`
 
 
 def key_of(entry: PairEntry, device: torch.device) -> str:
     """Raises OSError or WeightsError if one of the entry's files is unreadable."""
     variables = [os.environ.get(name) for name in _NUMERIC_VARIABLES]
-    return digest_of([entry_digest(entry), _software(), _hardware(device), variables])
+    place = device.index if entry.compile else None  # a stored graph names its GPU by number
+    return digest_of([entry_digest(entry), _software(), _hardware(device), variables, place])
 
 
 def recall(key: str, entry: PairEntry) -> Pass | None:
@@ -96,13 +102,15 @@ class Memo:
         self._written: set[str] = set()
         sys.addaudithook(self._note)
 
-    def keep(self, report: Report, study: Study) -> None:
+    def keep(self, report: Report, study: Study, checked: nn.Module | None = None) -> None:
         if report.verdict is not Verdict.PASSED:
             return
         entry = self._entry
         try:
             model = model_digest(entry, study.problem.build_reference(), study.stock.state)
-            found = Pass(report=replace(report, timing=None), files=self._files(), model=model)
+            graphs = _graphs_of(checked, study) if entry.compile and checked else []
+            report = replace(report, timing=None)
+            found = Pass(report=report, files=self._files(), model=model, graphs=graphs)
             if key_of(entry, self._device) == self._key:
                 _write(self._key, json.loads(found.model_dump_json()))
         except (OSError, ValueError, RuntimeError) as error:
@@ -140,6 +148,13 @@ class Memo:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
             if isinstance(file, str) and not name.startswith("torch."):
                 yield os.path.abspath(file)
+
+
+def _graphs_of(checked: nn.Module, study: Study) -> list[tuple[Shapes, bytes]]:
+    from .subject.compiled import Compiled  # Dynamo is slow to import
+
+    assert isinstance(checked, Compiled)
+    return checked.compiler.stored(checked.module, study.maker.stock[0])
 
 
 def _path(key: str) -> Path:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedserve.checker.judge.arithmetic import tensors_in
+from fusedserve.checker.judge.outputs import tensors_in
 from fusedserve.models.base.footprints import ROUNDING_BYTES, Convolution
 
 _EXACT_BYTES = torch.float64.itemsize

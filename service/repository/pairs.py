@@ -1,7 +1,7 @@
 """A user's files as a served model. They are checked in a child process before they load here."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from fusedserve.checker import Report, verdicts
 from fusedserve.checker.cases.inputs import InputMaker, Style
 from fusedserve.checker.cases.sizes import Sizes
-from fusedserve.checker.judge.arithmetic import tensors_in
 from fusedserve.checker.judge.comparison import Comparison, compare
 from fusedserve.checker.judge.oracle import Inputs, Pause
+from fusedserve.checker.judge.outputs import tensors_in
 from fusedserve.checker.loading import candidate_builder
 from fusedserve.checker.report import Misuse
 from fusedserve.checker.selfcheck import SelfCheck, SelfCheckError
 from fusedserve.checker.subject.files import Files, digest
+from fusedserve.checker.subject.own_state import keeps_state, own_values
 from fusedserve.checker.subject.problem import SEED, Problem
 from fusedserve.models.base.reference import ShapeError
 from fusedserve.models.config.entries import PairEntry, is_exported
@@ -25,7 +26,7 @@ from fusedserve.models.signature import BATCH, Shapes, free_sizes
 from fusedserve.models.weights import WeightsError, read_state
 
 from ..telemetry.logs import log
-from .calls import Arguments, AsChecked, Call, keeps_state, own_values
+from .calls import Arguments, AsChecked, Call
 from .operators import keep_operators_apart
 from .passing import passing_report
 from .served import LoadedModel, Outputs
@@ -85,6 +86,7 @@ class _Checked(NamedTuple):
     files: Files
     problem: Problem
     reference: nn.Module
+    graphs: Sequence[tuple[Shapes, bytes]] = ()  # of a compiled model, as its check stored them
 
 
 @torch.no_grad()
@@ -96,7 +98,15 @@ def load_pair(name: str, entry: PairEntry, device: torch.device, recheck: bool =
         digest(entry)  # which names a file that is missing
         key = verdicts.key_of(entry, device)
         checked = None if recheck else _recalled(name, entry, device, key)
-        checked = checked or _built(name, entry, device, passing_report(name, entry, device))
+        if checked:
+            log.info(
+                "%s is unchanged since it passed its check, so that verdict is remembered", name
+            )
+        else:
+            report = passing_report(name, entry, device)
+            # A check leaves its graphs with its verdict.
+            checked = _recalled(name, entry, device, key) if entry.compile else None
+            checked = checked or _built(name, entry, device, report)
         pair = _served(name, entry, checked)
         if verdicts.key_of(entry, device) != key:
             raise SelfCheckError(f"The files of {name} changed while they were being checked.")
@@ -118,8 +128,7 @@ def _recalled(name: str, entry: PairEntry, device: torch.device, key: str) -> _C
         != found.model
     ):
         return None
-    log.info("%s is unchanged since it passed its check, so that verdict is remembered", name)
-    return checked
+    return checked._replace(graphs=found.graphs)
 
 
 def _built(name: str, entry: PairEntry, device: torch.device, report: Report) -> _Checked:
@@ -131,7 +140,7 @@ def _built(name: str, entry: PairEntry, device: torch.device, report: Report) ->
 
 
 def _served(name: str, entry: PairEntry, checked: _Checked) -> Pair:
-    report, files, problem, reference = checked
+    report, files, problem, reference, graphs = checked
     contract, device = report.contract, problem.device
     assert contract
     if varying := ", ".join(contract.sized_by_values):
@@ -172,9 +181,13 @@ def _served(name: str, entry: PairEntry, checked: _Checked) -> Pair:
         from .precompiling import Precompiled  # with Dynamo
 
         run = as_checked(compiled := Precompiled(name, candidate))
-        notes += compiled.freeze(
-            sizer, declared_axes, lambda s: run.out_of_turn(*travelling(s)), to_arguments, device
-        )
+
+        def run_at(shapes: Shapes) -> None:
+            run.out_of_turn(*travelling(shapes))
+
+        if not compiled.restore(graphs, run_at):
+            left = compiled.compile(sizer, declared_axes, maker.example(0), run_at)
+            notes += [note for note in left if note not in notes]
     # This also compiles whatever a candidate compiles on its first call.
     is_stateful = keeps_state(reference, lambda: run.out_of_turn(*sample))
     plain = Call(reference, to_arguments, contract)

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedserve.checker.judge.arithmetic import converted, tensors_in
+from fusedserve.checker.judge.arithmetic import converted
 from fusedserve.checker.judge.oracle import Inputs
+from fusedserve.checker.judge.outputs import tensors_in
 from fusedserve.checker.report import brief
 from fusedserve.models.base.reference import ShapeError, show
 from fusedserve.models.signature import OutputPort, Shapes, named_outputs

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusedserve.models.config.entries import PairEntry
-from fusedserve.service.repository import pairs, precompiling
+from fusedserve.service.repository import pairs
 
 from checks import CPU, check_entry, write_pair
 
@@ -75,7 +75,7 @@ def test_a_graph_break_is_named(load):
 
 
 def test_a_model_that_needs_a_graph_for_each_size_says_so(load, monkeypatch):
-    monkeypatch.setattr(precompiling, "_MOST_GRAPHS", 3)
+    monkeypatch.setattr("fusedserve.checker.subject.graph_sizes._MOST_GRAPHS", 3)
     model = load("sum(y[:, i] for i in range(x.shape[1]))", **DECLARED)
     assert any("only 3 were compiled" in note for note in model.notes), model.notes
 
