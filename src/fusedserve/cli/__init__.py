@@ -1,16 +1,25 @@
 """The command line. Each command imports what it needs only when it runs."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from fusedserve import __version__
 
-from . import bench, check, infer, load, serve
 from .arguments import UsageError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments[:1] == ["serve"]:  # before the imports, which take seconds
+        # As a container's first process, one with no handler would ignore it.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the files have yet to be read
+
+    from . import bench, check, infer, load, serve
+
     parser = argparse.ArgumentParser(
         prog="fusedserve", description="Serve fused-kernel PyTorch models, and check them."
     )

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 from typing import NoReturn
 
 from pydantic import ByteSize, ValidationError
@@ -48,9 +47,6 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}") from None
     use_cache(settings.cache_dir)
     os.environ["FUSEDSERVE_SERVER_PID"] = str(os.getpid())  # children leave the log to it
-    # As a container's first process, one with no handler would ignore it while torch loads.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the files have yet to be read
 
     from fusedserve.service.server import serve
 

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import threading
 import time
 
@@ -9,14 +10,25 @@ import numpy as np
 import pytest
 
 from grpc_wire import GrpcServer, array_of, model_infer, request_for
-from servers import eventually
+from servers import eventually, fusedserve
 from wire import output_of, post
 
 pytestmark = pytest.mark.slow
 
+SIGNALLED_AT_THE_FIRST_LIBRARY = """
+import os, runpy, sys
+
+def hook(event, arguments):
+    if event == "import" and arguments[0] in ("httpx", "numpy", "orjson", "pydantic", "torch"):
+        os.kill(os.getpid(), {})
+
+sys.addaudithook(hook)
+runpy.run_module("fusedserve", run_name="__main__")
+"""
+
 
 def survives_sighup(server):
-    """Not in its first moments, while Python is still importing the command."""
+    """Not in its first moments, while Python itself is starting."""
     status = (server.proc_folder / "status").read_text()
     masks = re.findall(r"Sig(?:Ign|Cgt):\s+(\w+)", status)
     return any(int(mask, 16) >> (signal.SIGHUP - 1) & 1 for mask in masks)
@@ -64,3 +76,12 @@ def test_a_stream_of_sighups_from_the_start_to_the_exit_harms_nothing(folder):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
         assert "Not reloading" in server.log and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("command", "number", "code"),
+    [("serve", signal.SIGHUP, 2), ("serve", signal.SIGTERM, 0), ("load", signal.SIGTERM, -15)],
+)
+def test_a_server_handles_signals_before_it_imports_any_library(command, number, code):
+    program = [sys.executable, "-c", SIGNALLED_AT_THE_FIRST_LIBRARY.format(int(number))]
+    assert fusedserve(command, "--no-such-flag", program=program).returncode == code
