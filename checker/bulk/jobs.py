@@ -18,6 +18,7 @@ from ..report import Misuse
 from ..run import Order
 
 _WATCH_SECONDS = 0.2  # between looks at the memory
+_FEWER_JOBS = 3  # so many times fewer, in each round after the first
 _HOST_SHARE = 0.7  # the rest is for compilers, and for what is allocated between two looks
 # As PyTorch, CUDA's libraries, C++ and the kernel's out-of-memory killer put it.
 _LACK_OF_MEMORY = re.compile(
@@ -41,7 +42,7 @@ class Machine:
 
 
 def run_all(orders: Sequence[Order], machine: Machine) -> Generator[Done, None, None]:
-    """Each as it ends. One that may have lacked memory beside others runs again at the end, alone.
+    """Each as it ends. One that may have lacked memory runs again at the end, beside fewer others.
 
     Closing the generator ends the checks that are still running.
     """
@@ -52,7 +53,8 @@ def run_all(orders: Sequence[Order], machine: Machine) -> Generator[Done, None, 
                 again.append(done.order)
             else:
                 yield done
-    yield from _run(again, replace(machine, jobs=1))
+    if again:
+        yield from run_all(again, replace(machine, jobs=max(1, jobs // _FEWER_JOBS)))
 
 
 def _run(orders: Sequence[Order], machine: Machine) -> Generator[Done, None, None]:

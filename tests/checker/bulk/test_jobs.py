@@ -1,9 +1,11 @@
 """Checks that run side by side."""
 
 from itertools import groupby
+from unittest import mock
 
 import pytest
 
+from fusedserve.checker.bulk import jobs
 from fusedserve.checker.bulk.jobs import Machine, run_all
 from fusedserve.checker.isolation import report_on
 from fusedserve.checker.run import Order
@@ -45,6 +47,15 @@ def on_its_first_run(folder, statement):
 def test_a_lack_of_memory_among_others_is_no_verdict(tmp_path, statement):
     candidates = {"short": on_its_first_run(tmp_path, statement), "other": "1 / 0"}
     assert outcomes(tmp_path, candidates, Machine(2)) == [("other", "error"), ("short", "passed")]
+
+
+def test_those_that_lack_memory_run_again_beside_ever_fewer(tmp_path):
+    start_fork_server()
+    entry = PairEntry(**write_pair(tmp_path, DOUBLE, "raise MemoryError"), own_size=True)
+    with mock.patch.object(jobs, "Child", side_effect=jobs.Child) as child:
+        done = list(run_all([Order(name, entry, CPU, 60) for name in "abcdef"], Machine(6)))
+    assert [call.args[0].jobs for call in child.call_args_list] == [6] * 6 + [2] * 6 + [1] * 6
+    assert sorted(each.order.name for each in done) == list("abcdef")
 
 
 def test_the_largest_job_makes_way_before_the_host_runs_out(tmp_path):
