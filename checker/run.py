@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from fusedserve.models.config.entries import BuiltInEntry, Entry, PairEntry
 from fusedserve.models.config.specs import configured_spec
+from fusedserve.models.weights import State
 
 from .cases.inputs import Style
 from .cases.sizes import Sizes
-from .contract import Contract
+from .contract import Contract, Transfer
 from .evidence import Evidence, build_report, found, merged, record
 from .examination import examine
+from .judge.pieces import sample
 from .loading import Build, load, load_reference, read_checkpoint
 from .replay import as_served, replay
 from .report import Failure, Inconclusive, Kind, Misuse
@@ -28,6 +31,8 @@ from .study import Study, Traits, first_look, study_reference
 from .subject import files
 from .subject.candidate import Candidate
 from .subject.guard import Guard, Progress
+from .subject.initialisers import KnownDraws
+from .subject.loans import Loans
 from .verdicts import Memo
 
 _LEAST_OWN_STEP_SECONDS = 60  # a short limit is meant for the candidate, not for starting CUDA
@@ -194,7 +199,16 @@ def _replay(order: Order, path: Path, guard: Guard, log: Log) -> _Attempt:
 
 
 def _candidate(study: Study, build: Build, guard: Guard) -> Candidate:
-    construct = functools.partial(build, study.problem)
+    draws = KnownDraws(study.stock.state)
+    guard.loans = loans = Loans(study.reference)
+
+    def construct(transfer: Transfer, state: State, seed: int) -> nn.Module:
+        problem = study.problem
+        if study.weights_wait_on_host:
+            problem = replace(problem, before_moving=functools.partial(loans.lend, state=state))
+        with draws.reused():
+            return build(problem, transfer, state, seed)
+
     return Candidate(construct, study.reference, study.standard, guard)
 
 
@@ -220,8 +234,8 @@ def _may_need_training_mode(entry: Entry, attempt: _Attempt) -> bool:
     case = study.case(candidate, Style(), {})
     try:
         candidate.renew()
-        in_evaluation = candidate.call(case).double().clone()
+        in_evaluation = sample(candidate.call(case)).clone()
         candidate.module.train()
-        return torch.allclose(candidate.call(case).double(), in_evaluation, rtol=1e-3, atol=1e-3)
+        return torch.allclose(sample(candidate.call(case)), in_evaluation, rtol=1e-3, atol=1e-3)
     except Failure:
         return False

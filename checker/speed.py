@@ -15,7 +15,7 @@ from fusedserve.models.signature import named_outputs
 
 from .cold_timing import cold_ms
 from .evidence import Evidence
-from .judge.arithmetic import copies, tensors_in
+from .judge.outputs import tensors_in
 from .judge.timing import warm_ms
 from .peak_memory import peak_bytes
 from .report import Timing
@@ -45,7 +45,7 @@ def measure_speed(
     candidate.load(study.stock)
     device, inputs = study.problem.device, study.maker.example(0)
     marked = [inputs[position] for position in study.maker.continuous()]
-    wanted = named_outputs(study.reference(*copies(inputs)))
+    wanted = named_outputs(study.reference(*study.standard.for_one_run(inputs)))
     dense = {name for name, output in wanted.items() if output.is_contiguous()}
     del wanted
 

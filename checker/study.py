@@ -20,8 +20,8 @@ from .cases.observation import observe, sized_by_values
 from .cases.running import output_of
 from .cases.search import Recipe, Search, Setup, redraw, variable_keys
 from .cases.sizes import Sizes, with_small_sizes
-from .judge.arithmetic import tensors_in
 from .judge.oracle import Inputs
+from .judge.outputs import tensors_in
 from .judge.pieces import elements, is_huge
 from .judge.standard import Standard
 from .subject.candidate import Candidate
@@ -64,6 +64,10 @@ class Study:
         return self.stock if self.checkpoint is None else Weights("the checkpoint", self.checkpoint)
 
     @property
+    def weights_wait_on_host(self) -> bool:
+        return any(x.device.type != self.problem.device.type for x in self.stock.state.values())
+
+    @property
     def style(self) -> Style:
         return self.setups[0].style
 
@@ -77,9 +81,10 @@ class Study:
         style: Style | None,
         sizes: Mapping[str, int],
         extreme: bool = False,
+        seed: int | None = None,
     ) -> Case:
-        """One that the candidate has not seen. With no style it has the values of get_inputs()."""
-        shapes, seed = self.sizes.shapes(sizes), next(candidate.seeds)
+        """With no seed it is new to the candidate. With no style its values are get_inputs()'s."""
+        shapes, seed = self.sizes.shapes(sizes), seed or next(candidate.seeds)
         if is_huge(self.sizes.growth * self.sizes.elements(sizes)):
             gc.collect()  # a finding's traceback may still hold the last one
         inputs = self.maker.draw(style, shapes, seed)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..judge.arithmetic import tensors_in
 from ..judge.oracle import Inputs
+from ..judge.outputs import tensors_in
 from ..judge.selection import SELECTIONS, operation_name
 from .running import output_of
 

@@ -9,9 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from fusedserve.models.signature import FloatType, OutputPort, Shapes, wire_type
 
-from ..judge.arithmetic import tensors_in
 from ..judge.oracle import measure
-from ..judge.outputs import Outputs
+from ..judge.outputs import Outputs, tensors_in
 from ..judge.pieces import elements, fingerprint, sample
 from ..judge.selection import operation_name
 from ..report import Inconclusive, Misuse, brief

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ..judge.arithmetic import converted, copies, tensors_in
+from ..judge.arithmetic import converted, copies
 from ..judge.oracle import Inputs
-from ..judge.outputs import Outputs
+from ..judge.outputs import Outputs, tensors_in
 from ..judge.pieces import elements, is_huge
 from ..report import brief
 

@@ -21,7 +21,7 @@ from fusedserve.models.weights import State
 
 from ..judge.arithmetic import Arithmetic, map_floats, round_to_tf32
 from ..judge.oracle import Inputs, measure
-from ..judge.pieces import sample
+from ..judge.pieces import flat_pieces, sample
 from .balancing import balancing_scales
 from .case import Weights
 from .inputs import Style, generator_for
@@ -85,9 +85,10 @@ def redraw(reference: nn.Module, stock: State) -> Weights:
     for index, key in enumerate(variable_keys(reference)):
         value = stock[key]
         generator = generator_for(value.numel(), live[key].device, index)
-        noise = torch.randn(value.shape, generator=generator, device=generator.device)
-        noise = noise.to(value.device)
-        std, mean = map(float, torch.std_mean(value.float(), correction=0))
+        noise = torch.empty(value.shape, device=value.device)
+        for piece in flat_pieces(noise):  # as a huge weight waits on the host
+            piece.copy_(torch.randn(len(piece), generator=generator, device=generator.device))
+        std, mean = map(float, torch.std_mean(sample(value), correction=0))
         is_positive = not is_matrix(value) and bool(value.min() >= 0)
         if mean and (is_positive or not std):  # a gain or a variance, which keeps its sign
             new = noise.mul_(0.3).exp_().mul_(mean)

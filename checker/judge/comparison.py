@@ -15,11 +15,11 @@ from fusedserve.models.base.precision import (
     Precision,
 )
 
-from .arithmetic import jitter, round_to_tf32, tensors_in
+from .arithmetic import jitter, round_to_tf32
 from .elementwise import Elementwise
 from .nonfinite import misplaced
 from .oracle import REDUCED_LEVELS, Distance, Inputs, Oracle, Pause, finite, measure
-from .outputs import Outputs, SharedRuns
+from .outputs import Outputs, SharedRuns, tensors_in
 from .pieces import elements, flat_pieces, is_huge
 from .selection import Selector
 from .standard import Standard

@@ -18,11 +18,10 @@ from .arithmetic import (
     copies,
     map_floats,
     round_to,
-    tensors_in,
     truncate_to_tf32,
 )
 from .cudnn import cudnn_in_float32
-from .outputs import SharedRuns
+from .outputs import SharedRuns, tensors_in
 from .selection import Selector
 from .twins import Twins
 

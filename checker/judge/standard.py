@@ -13,8 +13,9 @@ from fusedserve.models.base.spec import ModelSpec
 from fusedserve.models.signature import OUTPUT, OutputPort
 
 from .approximations import Approximation
-from .arithmetic import LARGEST_FLOAT64_CPU_SAMPLE, tensors_in
+from .arithmetic import LARGEST_FLOAT64_CPU_SAMPLE, copies
 from .oracle import Inputs, Method
+from .outputs import tensors_in
 from .pieces import Cut, elements, rows_in_piece
 
 _SLICE_INTERMEDIATES = 2**26  # the most in one slice of a built-in model's batch
@@ -40,6 +41,10 @@ class Standard:
     @property
     def names(self) -> list[str]:
         return [port.name for port in self.outputs] or [OUTPUT]
+
+    def for_one_run(self, inputs: Inputs) -> Inputs:
+        """Copies, if the reference would change them."""
+        return copies(inputs) if self.changes_inputs else inputs
 
     def work(self, inputs: Inputs) -> float:
         """The elements in the largest tensor of a run, about."""

@@ -4,7 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from .arithmetic import converted
-from .pieces import is_large_matrix
+from .pieces import elements, is_huge, is_large_matrix
+
+# Each hands its weights, as they are, to one function.
+_ONE_CALL = (
+    *(nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 class Twins:
@@ -19,10 +25,12 @@ class Twins:
                 return weight
             return weight.to(dtype) if weight.is_floating_point() else weight.clone()
 
-        # These are widened as they are used, a piece at a time.
-        layers = (m for m in reference.modules() if type(m) in (nn.Linear, nn.Embedding))
-        shared = {w.data_ptr() for m in layers for w in m.parameters() if is_large_matrix(w)}
         tensors = [*reference.parameters(), *reference.buffers()]
+        # These are widened as they are used, and a large matrix a piece at a time.
+        layers = (m for m in reference.modules() if type(m) in _ONE_CALL)
+        matrices = (w for m in layers for w in m.parameters() if w.dim() > 1)
+        too_many = is_huge(elements(tensors))
+        shared = {w.data_ptr() for w in matrices if too_many or is_large_matrix(w)}
         key = (reference, dtype, [0 if w.is_inference() else w._version for w in tensors])
         if self._kept is None or self._kept[0] != key:
             self._kept = None  # frees the last one first

@@ -16,7 +16,7 @@ from fusedserve.models.config.entries import DEFAULT_TIMEOUT, PairEntry
 from fusedserve.models.devices import DeviceError, resolve_device
 
 from .. import fork_server, isolation, results
-from ..judge.arithmetic import tensors_in
+from ..judge.outputs import tensors_in
 from ..options import dtype_name, precision_name
 from ..report import Finding, Misuse, Report
 from ..run import Order

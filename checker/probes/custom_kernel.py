@@ -14,7 +14,7 @@ from torch import UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..evidence import Evidence
-from ..judge.arithmetic import tensors_in
+from ..judge.outputs import tensors_in
 from ..study import Study
 from ..subject.candidate import Candidate
 from ..subject.guard import Raised

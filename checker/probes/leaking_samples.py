@@ -11,9 +11,8 @@ from fusedserve.models.signature import BATCH
 
 from ..cases.case import Case
 from ..evidence import Evidence, found
-from ..judge.arithmetic import tensors_in
 from ..judge.oracle import take_rows
-from ..judge.outputs import Outputs
+from ..judge.outputs import Outputs, tensors_in
 from ..report import Kind
 from ..study import Study
 from ..subject.candidate import Candidate

@@ -7,8 +7,7 @@ from torch import Tensor
 from ..cases.case import Case
 from ..cases.running import is_safe_to_run, outputs_of
 from ..evidence import Evidence
-from ..judge.arithmetic import tensors_in
-from ..judge.outputs import Outputs
+from ..judge.outputs import Outputs, tensors_in
 from ..study import Study
 from ..subject.candidate import Candidate
 from ..subject.guard import Raised

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..cases.case import Case
 from ..evidence import Evidence, found
+from ..judge.pieces import flat_pieces
 from ..report import Finding, Kind
 from ..study import Study
 from ..subject.candidate import Candidate
@@ -29,8 +30,10 @@ def find_unwritten(candidate: Candidate, case: Case, plain: Tensor | None = None
     anyway = poisoned() if plain is None else [_is_poison(plain)]
     with new_memory_poisoned():
         masks = poisoned()
-    pairs = zip(masks, anyway, strict=True)
-    if count := sum(int((a & ~b).count_nonzero()) for a, b in pairs if a.shape == b.shape):
+    pairs = ((a, b) for a, b in zip(masks, anyway, strict=True) if a.shape == b.shape)
+    # A GPU counts booleans in a copy of eight times their size.
+    pieces = (piece for pair in pairs for piece in zip(*map(flat_pieces, pair), strict=True))
+    if count := sum(int((a & ~b).count_nonzero()) for a, b in pieces):
         total = sum(map(Tensor.numel, masks))
         message = f"{count:,} of its {total:,} outputs come from memory that it never wrote."
         return Finding(Kind.UNWRITTEN_OUTPUT, message, case.about)

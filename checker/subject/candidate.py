@@ -15,10 +15,10 @@ from fusedserve.models.weights import State
 
 from ..cases.case import Case, Weights
 from ..contract import Route, Transfer
-from ..judge.arithmetic import copies, tensors_in
+from ..judge.arithmetic import copies
 from ..judge.comparison import Comparison, Judge, form_of, judges, worst_of
 from ..judge.oracle import Inputs
-from ..judge.outputs import Outputs
+from ..judge.outputs import Outputs, tensors_in
 from ..judge.pieces import elements, fingerprint, flat_pieces, is_huge
 from ..judge.standard import Standard
 from ..judge.twins import Twins
@@ -66,14 +66,15 @@ class Candidate:
     def takes_weights(self) -> bool:
         return self.transfer.route is not Route.SEED
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: Weights, seed: int = SEED) -> None:
         self.weights = weights
         self._reference.load_state_dict(weights.state)
-        self.renew()
+        self.renew(seed)
 
     def renew(self, seed: int = SEED) -> None:
         """A new ModelNew, which remembers no call."""
         self.module = nn.Identity()  # frees the last one first
+        self.guard.loans.recall()
         with self.guard(f"constructing ModelNew, with {self.weights.about}"):
             self.module = self._construct(self.transfer, self.weights.state, seed)
 
@@ -210,7 +211,7 @@ class Candidate:
         """Where inputs cannot be cut, outputs still can. This allows less than the judge does."""
         if isinstance(got, Tensor) or not self._is_huge_and_whole(case):
             return False
-        inputs = copies(case.inputs) if self.standard.changes_inputs else case.inputs
+        inputs = self.standard.for_one_run(case.inputs)
         as_given = Standard(self.standard.precision), nn.Identity()
         return all(
             form_of(got[name]) == form_of(want)

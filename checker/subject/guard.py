@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..report import Failure, Finding, Inconclusive, Kind, Misuse, brief
 from . import patches
+from .loans import Loans
 
 # Told what starts now, and whether that is the candidate's code.
 Progress = Callable[[str, bool], None]
@@ -36,11 +37,17 @@ class Raised(Failure):
 class Guard:
     def __init__(self, device: torch.device, progress: Progress = lambda *_: None) -> None:
         self.device, self.progress = device, progress
+        self.loans = Loans(nn.Identity())  # of the reference's weights
         self._candidate_uses_tf32 = False
 
     @contextlib.contextmanager
     def __call__(self, about: str) -> Iterator[None]:
         """Whatever goes wrong in this block, the candidate did."""
+        with self.loans.watching(), self._blaming(about):
+            yield
+
+    @contextlib.contextmanager
+    def _blaming(self, about: str) -> Iterator[None]:
         self._settle()
         self.progress(about, True)
         forbid_eager_fallback()

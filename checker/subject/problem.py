@@ -34,6 +34,7 @@ class Problem:
     sizes: Mapping[str, int] = field(default_factory=dict)  # the largest of each named axis
     keywords: tuple[str, ...] = ()  # the inputs' names, if `forward` takes them by name
     alone: bool = False  # the reference is its own candidate
+    before_moving: Callable[[nn.Module], None] | None = None  # a new model to the device
 
     def init_inputs(self) -> list[Any]:
         seed_everything(SEED)
@@ -87,6 +88,8 @@ def _ready(problem: Problem, model: nn.Module) -> nn.Module:
         model.register_forward_pre_hook(
             lambda _, values, __: ((), dict(zip(names, values, strict=True))), with_kwargs=True
         )
+    if problem.before_moving:
+        problem.before_moving(model)
     for parameter in model.to(problem.device).train(problem.training).parameters():
         parameter.requires_grad_(False)  # one by one, as TorchScript has no such method
     return model

@@ -1,6 +1,8 @@
 """Find the way in which the reference's weights reach the candidate."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -11,9 +13,8 @@ from fusedserve.models.base.precision import STORAGE_TYPES
 from ..cases.case import Case, Weights
 from ..contract import Route, Transfer
 from ..evidence import Evidence
-from ..judge.arithmetic import copies, tensors_in
 from ..judge.oracle import finite
-from ..judge.outputs import Outputs
+from ..judge.outputs import Outputs, tensors_in
 from ..report import Inconclusive, listed
 from ..study import Study
 from .candidate import Candidate
@@ -48,7 +49,8 @@ def find(study: Study, candidate: Candidate, matches_by_seed: bool) -> Transfer:
         return Transfer(Route.STATE_DICT, pairing.names) if pairing else by_seed
     routes = [Route.STATE_DICT, Route.CONSTRUCTION] if pairing else [Route.CONSTRUCTION]
     options = [Transfer(route, pairing.names if pairing else {}) for route in routes]
-    case = study.case(candidate, study.style, {})
+    # It is drawn anew for each run, since there may be no room for a copy.
+    case = functools.partial(study.case, candidate, study.style, {}, seed=next(candidate.seeds))
     trial = _Trial(study, candidate, case, study.weights)
     errors = [trial.error(options[0])]
     if errors[0] <= _EXACT:
@@ -105,10 +107,12 @@ def _rule_out_transposes(trial: "_Trial", names: dict[str, str], keys: list[str]
 class _Trial:
     """How near each route comes. The judge would fail a good one for the kernel's own rounding."""
 
-    def __init__(self, study: Study, candidate: Candidate, case: Case, weights: Weights) -> None:
+    def __init__(
+        self, study: Study, candidate: Candidate, case: Callable[[], Case], weights: Weights
+    ) -> None:
         self._candidate, self._case, self._weights = candidate, case, weights
         study.reference.load_state_dict(weights.state)
-        self._want = _sample(Outputs.of(study.reference(*copies(case.inputs))))
+        self._want = _sample(Outputs.of(study.reference(*case().inputs)))
 
     def error(self, transfer: Transfer) -> float:
         return self._apart(self._output(transfer, SEED), self._want)
@@ -125,11 +129,12 @@ class _Trial:
         return self._apart(first, other) <= noise + _EXACT
 
     def _output(self, transfer: Transfer, seed: int) -> list[Tensor]:
-        candidate, case = self._candidate, self._case
-        candidate.transfer, candidate.weights = transfer, self._weights
-        candidate.renew(seed)
+        candidate = self._candidate
+        candidate.transfer = transfer
+        candidate.load(self._weights, seed)
+        case = self._case()
         with candidate.guard(case.about):
-            got = candidate.forward(copies(case.inputs), case.about)
+            got = candidate.forward(case.inputs, case.about)
         return _sample(got)
 
     def _apart(self, first: list[Tensor], second: list[Tensor]) -> float:

@@ -70,14 +70,23 @@ def test_its_peak_is_near_the_references(tmp_path, small_pieces, name):
     assert used - on_the_host <= 1.4 * eager
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", large(4))
-def test_it_passes_under_a_cap_on_the_allocator(tmp_path, name):
-    """Each has a tensor of 6 GiB. The reference's file sets the cap, in the check's own process."""
+def assert_passes_under(gib, folder, reference):
+    """The reference's file sets the cap, in the check's own process."""
     device = torch.device("cuda", torch.cuda.current_device())
     total = torch.cuda.get_device_properties(device).total_memory
-    if total < 24 * GIB:
-        pytest.skip("needs a card of 24 GB")
-    cap = f"torch.cuda.set_per_process_memory_fraction({22 * GIB / total}, {device.index})\n"
-    report = check_sources(tmp_path, cap + large(40_000)[name], SAME, device)
+    if total < (gib + 2) * GIB:
+        pytest.skip("needs a larger card")
+    cap = f"torch.cuda.set_per_process_memory_fraction({gib * GIB / total}, {device.index})\n"
+    report = check_sources(folder, cap + reference, SAME, device)
     assert outcome(report) == "passed", str(report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["input", "output", "whole"])
+def test_a_tensor_of_6_gib_passes_under_a_cap_on_the_allocator(tmp_path, name):
+    assert_passes_under(22, tmp_path, large(40_000)[name])
+
+
+@pytest.mark.gpu
+def test_weights_pass_where_two_copies_would_not_fit(tmp_path):
+    assert_passes_under(2.95, tmp_path, WIDE.format(20_000))  # of 1.5 GiB
