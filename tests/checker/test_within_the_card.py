@@ -83,8 +83,8 @@ def assert_passes_under(gib, folder, reference):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["input", "output", "whole"])
-def test_a_tensor_of_6_gib_passes_under_a_cap_on_the_allocator(tmp_path, name):
-    assert_passes_under(22, tmp_path, large(40_000)[name])
+def test_it_passes_under_a_cap_on_the_allocator(tmp_path, name):
+    assert_passes_under(6, tmp_path, large(20_000)[name])  # with a tensor of 1.5 GiB
 
 
 @pytest.mark.gpu

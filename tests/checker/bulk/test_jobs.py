@@ -94,9 +94,14 @@ def test_nothing_else_runs_while_one_is_timed(tmp_path):
 
 @pytest.mark.gpu
 def test_jobs_that_do_not_fit_the_card_together(tmp_path):
+    """Each shrinks its share to that of a card of 2 GiB, so that other tests can use the rest."""
     greedy = (
-        "held = torch.empty(torch.cuda.mem_get_info()[1] // 8 * 5, dtype=torch.uint8, device=0)"
+        "share = torch.cuda.get_per_process_memory_fraction()\n"
+        "torch.cuda.set_per_process_memory_fraction(share * 2**31 / torch.cuda.mem_get_info()[1])\n"
+        "held = torch.empty(2**30, dtype=torch.uint8, device='cuda')"
     )
     candidates = dict.fromkeys("ab", f"{greedy}\n{RIGHT}")
-    ended = outcomes(tmp_path, candidates, Machine(2), device=DEVICE, times=True)
+    with mock.patch.object(jobs, "Child", side_effect=jobs.Child) as child:
+        ended = outcomes(tmp_path, candidates, Machine(2), device=DEVICE, times=True)
     assert dict(ended) == {"a": "passed", "b": "passed"}
+    assert [call.args[0].jobs for call in child.call_args_list] == [2, 2, 1, 1]
