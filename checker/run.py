@@ -107,7 +107,7 @@ def run_check(order: Order, log: Log, progress: Progress, alone: Alone = nullcon
             log.append(found(failure.finding))
     if memo:
         progress("remembering the verdict", False)
-        memo.keep(build_report(order.name, str(order.device), log), study)
+        memo.keep(build_report(order.name, str(order.device), log), study, candidate.module)
 
 
 def _set_up(order: Order) -> None:

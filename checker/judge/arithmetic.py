@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedserve.models.base.precision import STORAGE_TYPES, Level
 
-from .outputs import tensors_in as tensors_in
+from .outputs import tensors_in
 from .pieces import is_large_matrix, rows_in_piece
 from .selection import SELECTIONS, Selector, operation_name
 

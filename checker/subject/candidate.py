@@ -75,7 +75,7 @@ class Candidate:
         """A new ModelNew, which remembers no call."""
         self.module = nn.Identity()  # frees the last one first
         self.guard.loans.recall()
-        with self.guard(f"constructing ModelNew, with {self.weights.about}"):
+        with self.guard(f"constructing the model, with {self.weights.about}"):
             self.module = self._construct(self.transfer, self.weights.state, seed)
 
     def forward(self, arguments: Inputs, about: str = "any input") -> Outputs:
