@@ -1,7 +1,7 @@
 """Several jobs as one batch: which can join, and their tensors' way into and out of it."""
 
 from collections.abc import Sequence
-from operator import le
+from operator import itemgetter, le
 
 import numpy as np
 import torch
@@ -48,44 +48,60 @@ class Staging:
         is_pinned = device.type == "cuda"
         self.tensors = torch.empty((2, STAGING_BYTES), dtype=torch.uint8, pin_memory=is_pinned)
         self.inputs, self.outputs = (row.data for row in self.tensors.numpy())
+        self.forget()
+
+    def forget(self) -> None:
+        """Something other than `put` has written to the inputs."""
+        self._last_kind: object = None
+        self._valid_bytes = 0
 
     def put(self, jobs: Sequence[Job], shapes: Shapes, spans: Sequence[slice]) -> None:
-        """The jobs' inputs, as a batch of these shapes. Spare rows repeat the first."""
-        model = jobs[0].handle.model
-        for port, shape, span in zip(model.ports, shapes, spans, strict=True):
-            buffer, end = self.inputs[span], 0
+        """The jobs' inputs, as a batch of these shapes. Spare rows get some request's values."""
+        handle, model = jobs[0].handle, jobs[0].handle.model
+        # A lone input's rows stay where they were, so earlier batches have filled the spare ones.
+        kind = (handle, shapes[0][1:]) if len(shapes) == 1 and model.is_batched else None
+        valid_bytes = self._valid_bytes if kind and kind == self._last_kind else 0
+        self._last_kind = None
+        for index, port in enumerate(model.ports):
+            shape, buffer, end = shapes[index], self.inputs[spans[index]], 0
             for job in jobs:
                 slot = job.inputs[port.name]
+                parts, size = [slot.memory], len(slot.memory)
+                if job.joined:
+                    parts += map(itemgetter(job.joined_spans[index]), job.joined)
                 if slot.shape[1:] == shape[1:]:
-                    buffer[end : (end := end + len(slot.memory))] = slot.memory
+                    for part in parts:
+                        buffer[end : (end := end + size)] = part
                     continue
                 assert model.padding
                 memory = buffer[end : (end := end + job.rows * len(buffer) // shape[0])]
-                rows = array_in(memory, (job.rows, *shape[1:]), port.dtype)
-                rows.fill(stored_value(model.padding.values[port.name], port.dtype))
-                rows[corner(slot.shape)] = slot.array()
-            if end < len(buffer):  # what another model left here may be no valid index
+                padded = array_in(memory, (len(parts), job.plan.rows, *shape[1:]), port.dtype)
+                padded.fill(stored_value(model.padding.values[port.name], port.dtype))
+                for target, part in zip(padded, parts, strict=True):
+                    target[corner(slot.shape)] = array_in(part, slot.shape, port.dtype)
+            if (end := max(end, valid_bytes)) < len(buffer):
+                # What another model left here may be no valid index.
                 rows = np.frombuffer(buffer, np.uint8).reshape(shape[0], -1)
                 rows[end // rows.shape[1] :] = rows[0]
+        self._last_kind, self._valid_bytes = kind, max(valid_bytes, spans[0].stop)
 
     def take(self, jobs: Sequence[Job], shapes: Shapes, spans: Sequence[slice]) -> None:
         """Each job's part of the batch's outputs, which the model gave in these shapes."""
-        for port, shape, span in zip(jobs[0].handle.model.outputs, shapes, spans, strict=True):
-            buffer, end, axis = self.outputs[span], 0, port.batch_axis
+        for index, port in enumerate(jobs[0].handle.model.outputs):
+            shape, buffer, end, axis = shapes[index], self.outputs[spans[index]], 0, port.batch_axis
             for job in jobs:
-                slot = job.outputs[port.name]
+                slot, rows = job.outputs[port.name], job.plan.rows
                 if axis is None:
                     slot.memory[:] = buffer
                     continue
                 memory = buffer[end : (end := end + job.rows * len(buffer) // shape[axis])]
-                if len(memory) == len(slot.memory) and (job.rows == 1 or axis == 0):
+                if len(memory) == len(slot.memory) and (rows == 1 or axis == 0):
                     slot.memory[:] = memory
                 else:
-                    rows = array_in(
-                        memory, (job.rows, *shape[:axis], *shape[axis + 1 :]), slot.dtype
-                    )
-                    target = np.moveaxis(slot.array(), axis, 0) if axis else slot.array()
-                    target[...] = rows[corner(target.shape)]
+                    by_row = (job.requests, rows, *shape[:axis], *shape[axis + 1 :])
+                    target = array_in(slot.memory, (job.requests, *slot.shape), slot.dtype)
+                    target = np.moveaxis(target, 1 + axis, 1) if axis else target
+                    target[...] = array_in(memory, by_row, slot.dtype)[corner(target.shape)]
 
 
 def _within(sizes: Sequence[int], limits: Sequence[int]) -> bool:

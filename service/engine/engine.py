@@ -100,6 +100,7 @@ class Engine:
             self.to_workers(job, ready_rows)
 
     def to_workers(self, job: Job, ready_rows: int | None = None) -> None:
+        job.seal()
         if error := self._failure or job.error:
             self.withdraw(job, error)
         elif not job.done.done():
@@ -114,6 +115,7 @@ class Engine:
 
     def withdraw(self, job: Job, error: ServiceError) -> None:
         """Drop what has not started. `job.done` still says when its memory is free."""
+        job.is_open = False
         if self._queue_of(job).withdraw(job, error) or self._failure:
             self.complete([job])
 
@@ -175,15 +177,23 @@ class Engine:
                 for stage, duration in seconds.items():
                     job.seconds[stage] = job.seconds.get(stage, 0.0) + duration
             if not (first.task.compares or first.chore):
-                self._metrics.record_batch(first.handle.name, [piece.rows for piece in pieces])
+                rows = sum([piece.rows for piece in pieces])
+                requests = sum([piece.job.requests for piece in pieces])
+                self._metrics.record_batch(first.handle.name, rows, requests)
             return
         if isinstance(failure, Unavailable):
             torch.cuda.empty_cache()  # only now: the exception was holding the batch's tensors
-        if len(pieces) == 1:
-            first.error = first.error or failure
-        else:  # find out whose fault it was
+        if len(pieces) > 1:  # find out whose fault it was
             for piece in pieces:
                 self._run(runner, [piece])
+        elif first.joined:
+            for place, alone in enumerate(map(first.only, range(first.requests))):
+                self._run(runner, [Piece(alone, 0, alone.rows)])
+                first.seconds |= alone.seconds
+                if alone.error:
+                    first.failures[place] = alone.error
+        else:
+            first.error = first.error or failure
 
 
 def _explain(error: Exception, job: Job) -> ServiceError:

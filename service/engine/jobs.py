@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import enum
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from fusedserve.checker.judge.comparison import Comparison
 from fusedserve.models.base.reference import ShapeError
@@ -43,7 +45,8 @@ class Task(enum.Enum):
         return self is Task.VERIFY or self is Task.SAMPLE
 
 
-class JobPlan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class JobPlan:
     shapes: Shapes
     output_shapes: Shapes
     input_bytes: int
@@ -60,7 +63,7 @@ class JobPlan(NamedTuple):
 
     def in_place(self) -> "JobPlan":
         """For tensors that are not in the request's own buffer."""
-        return self._replace(staged=False, replayable=False)
+        return replace(self, staged=False, replayable=False)
 
 
 def plan_job(model: LoadedModel, shapes: Shapes, task: Task, resident: bool = False) -> JobPlan:
@@ -150,6 +153,11 @@ def _plan(
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """While a staged job waits for a graph, more requests with the same plan may join it.
+
+    Its `inputs` are then the first one's, and each output's memory has a tensor for each in turn.
+    """
+
     handle: ModelHandle  # which its owner leases until it is done
     task: Task
     plan: JobPlan
@@ -163,6 +171,11 @@ class Job:
     seconds: dict[str, float] = field(default_factory=dict)
     chore: Callable[[], None] | None = None  # run instead of the model
 
+    is_open: bool = False  # to those that would join
+    joined: list[memoryview] = field(default_factory=list)  # all the inputs of each
+    joined_spans: Sequence[slice] = ()  # where each input lies in those
+    failures: dict[int, ServiceError] = field(default_factory=dict)  # of single requests, by place
+
     # The queue's own bookkeeping.
     ready_rows: int = 0
     taken_rows: int = 0
@@ -171,16 +184,40 @@ class Job:
 
     @classmethod
     def for_chore(cls, handle: ModelHandle, plan: JobPlan, chore: Callable[[], None]) -> "Job":
-        return cls(handle, Task.CHORE, plan._replace(rows=1, staged=False), {}, {}, chore=chore)
+        return cls(handle, Task.CHORE, replace(plan, rows=1, staged=False), {}, {}, chore=chore)
+
+    @property
+    def requests(self) -> int:
+        return 1 + len(self.joined)
 
     @property
     def rows(self) -> int:
-        return self.plan.rows
+        return self.plan.rows * (1 + len(self.joined))
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Jobs of one kind can share a batch."""
         return self.handle, self.task, self.plan.staged, self.plan.family
+
+    def seal(self) -> None:
+        """No more may join."""
+        if self.is_open and self.joined:
+            for slot in self.outputs.values():
+                slot.memory = np.empty(self.requests * len(slot.memory), np.uint8).data
+        self.is_open = False
+
+    def only(self, place: int) -> "Job":
+        """One request's part of a sealed job, in the same memory."""
+        if not self.joined:
+            return self
+        inputs, outputs = self.inputs.copy(), {}
+        if place:
+            for (name, slot), span in zip(self.inputs.items(), self.joined_spans, strict=True):
+                inputs[name] = Slot(slot.shape, self.joined[place - 1][span], dtype=slot.dtype)
+        for name, slot in self.outputs.items():
+            size = len(slot.memory) // self.requests
+            outputs[name] = Slot(slot.shape, slot.memory[place * size :][:size], dtype=slot.dtype)
+        return Job(self.handle, self.task, self.plan, inputs, outputs, self.done)
 
     def copy_slots(self) -> None:
         self.inputs = {name: slot.copy() for name, slot in self.inputs.items()}

@@ -18,7 +18,8 @@ class WorkQueue:
         self._closed = False
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        """In requests."""
+        return sum([job.requests for job in list(self._jobs)])
 
     def offer(self, job: Job, ready_rows: int) -> None:
         """The first `ready_rows` samples of the job's input have arrived."""

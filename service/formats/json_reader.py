@@ -41,7 +41,8 @@ class Values(NamedTuple):
     def of(cls, ports: Iterable[Port]) -> Self:
         """An id may be past 2**24, where float32 has no odd numbers."""
         dtypes = {port.dtype for port in ports}
-        return cls("float64" if "int64" in dtypes else "float32", "bool" in dtypes)
+        has_integers = any("int" in dtype for dtype in dtypes)
+        return cls("float64" if has_integers else "float32", "bool" in dtypes)
 
 
 FLOATS = Values()

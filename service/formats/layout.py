@@ -72,8 +72,14 @@ def store(values: np.ndarray, target: np.ndarray, dtype: WireType) -> None:
     except FloatingPointError:
         raise Unprocessable(OVERFLOW.format(dtype)) from None
     if target.dtype.kind != "f" and not np.array_equal(target, values):
-        expected = "only 0 and 1" if target.dtype.kind == "b" else "whole numbers of 64 bits"
+        expected = "only 0 and 1" if target.dtype.kind == "b" else _whole_numbers(target.dtype)
         raise Unprocessable(f"The model takes {target.dtype} for this input; expected {expected}.")
+
+
+def _whole_numbers(dtype: np.dtype) -> str:
+    limits = np.iinfo(dtype)
+    span = "of 64 bits" if limits.bits == 64 else f"from {limits.min} to {limits.max}"
+    return f"whole numbers {span}"
 
 
 def _store_half(values: np.ndarray, target: np.ndarray, dtype: torch.dtype) -> None:

@@ -132,7 +132,7 @@ class AsyncRequest(Request):
         for name, source in sources.items():
             await source.fill(job.inputs[name], job.plan.slice_rows if overlaps else None, offer)
         if is_checked:
-            await offload(job.plan.input_bytes, functools.partial(check_bounds, job))
+            await offload(job.plan.input_bytes, functools.partial(check_bounds, ports, job.inputs))
         self.record.lap("receive")
         if self._has_waited:  # its client may have left, with the goodbye behind the body
             await self._watch_peer(asyncio.Future(), _GOODBYE_SECONDS)

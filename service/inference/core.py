@@ -15,12 +15,14 @@ from ..memory.pool import HostPool
 from ..memory.shared.regions import Regions
 from ..settings import Settings
 from ..telemetry.metrics import Metrics
+from ..telemetry.records import Record
 from .shadow import ShadowVerifier
 
 
 class Cancellable(Protocol):
     deadline: float  # by `time.monotonic`
     timeout: float
+    records: list[Record]  # one for each request that it stands for
 
     def cancel(self, error: ServiceError) -> None: ...
 
@@ -44,6 +46,9 @@ class Core:
         self._add_gauges(metrics)
         self._timer: asyncio.TimerHandle | None = None
         self.next_deadline = math.inf
+
+    def count_in_flight(self) -> int:
+        return sum([len(request.records) for request in list(self.in_flight)])
 
     def wake_at(self, deadline: float) -> None:
         """One timer serves all requests, since few of them ever reach their deadline."""
@@ -72,7 +77,7 @@ class Core:
 
     def _add_gauges(self, metrics: Metrics) -> None:
         gauge, admission, device = metrics.add_gauge, self.admission, self.device
-        gauge("requests_in_flight", "Inference requests in progress.", self.in_flight.__len__)
+        gauge("requests_in_flight", "Inference requests in progress.", self.count_in_flight)
         about = "Requests waiting for memory, or for the device."
         gauge("queue_depth", about, lambda: len(admission.waiting), queue="memory")
         gauge("queue_depth", about, lambda: self.engine.queued, queue="device")

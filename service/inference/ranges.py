@@ -2,12 +2,12 @@
 
 import functools
 import math
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from fusedserve.models.signature import Port, WireType
 
-from ..engine.jobs import Job
 from ..errors import Unprocessable
 from ..formats.dtypes import HALF_TYPES
 from ..memory.slots import Slot
@@ -17,9 +17,9 @@ def has_bounds(port: Port) -> bool:
     return bool(port.bounds) or port.dtype == "bool"  # which arrives as bytes of any value
 
 
-def check_bounds(job: Job) -> None:
-    for port in filter(has_bounds, job.handle.model.ports):
-        (low, high), bounds = _extremes(job.inputs[port.name]), port.bounds or (0, 1)
+def check_bounds(ports: Iterable[Port], inputs: Mapping[str, Slot]) -> None:
+    for port in filter(has_bounds, ports):
+        (low, high), bounds = _extremes(inputs[port.name]), port.bounds or (0, 1)
         least, greatest = _as_stored(bounds, port.dtype)
         if not least <= low <= high <= greatest:
             found = "NaN" if math.isnan(low) else f"values from {low:.10g} to {high:.10g}"

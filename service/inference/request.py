@@ -1,6 +1,7 @@
 """A request's life cycle, as plain steps that never wait: plan, admit, submit, finish, close.
 
-The fast path takes these steps from callbacks. `AsyncRequest` takes them in a coroutine.
+The fast path takes these steps from callbacks. `AsyncRequest` takes them in a coroutine. A small
+request may instead join one like it whose job is still waiting, and share all the later steps.
 """
 
 import asyncio
@@ -21,6 +22,8 @@ from ..telemetry.records import Record
 from .core import Core
 
 _BOOKKEEPING_BYTES = 16 * 1024
+# Those that share a job have the last one's deadline, so the first one's is late by up to this.
+_JOINING_SECONDS = 0.005
 
 
 class Options(NamedTuple):
@@ -52,6 +55,7 @@ class Request:
     def __init__(self, core: Core, handle: ModelHandle, record: Record) -> None:
         self.core, self.handle, self.model, self.record = core, handle, handle.model, record
         record.model, record.revision = handle.name, handle.revision
+        self.records = [record]  # and those that join
         self.ticket = core.admission.ticket()
         self.ticket.on_release.append(handle.lease())
         core.in_flight.add(self)
@@ -104,6 +108,24 @@ class Request:
             core.engine.offer(job, job.plan.rows)
             job.done.add_done_callback(self._end)
 
+    def join(self, record: Record, values: memoryview, need: Need) -> bool:
+        """Take on a request with the same plan and options, if its job has room and is waiting."""
+        job, first, now = self.job, self.record, time.perf_counter()
+        if not (
+            job
+            and job.is_open
+            and (len(self.records) + 1) * first.rows <= job.plan.slice_rows
+            and now - first.lap_started < _JOINING_SECONDS
+            and self.core.admission.admit_now(self.ticket, need)
+        ):
+            return False
+        job.joined.append(values)
+        self.records.append(record)
+        self.deadline = time.monotonic() + self.timeout
+        record.model, record.revision, record.rows = first.model, first.revision, first.rows
+        record.stages, record.lap_started = {"receive": now - record.started, "admit": 0.0}, now
+        return True
+
     def cancel(self, error: ServiceError) -> None:
         self.error = self.error or error
         self._end(None)
@@ -111,8 +133,10 @@ class Request:
     def finish(self) -> None:
         """The response has been sent. A share of those is then verified in the background."""
         job, shadow = self.job, self.core.shadow
-        if job and not self.error and (check := shadow.sample(job, self.record.id)):
-            self.ticket.in_use_until.append(check)
+        if shadow.rate and job and not self.error:
+            for place, record in enumerate(self.records):
+                if not record.error and (check := shadow.sample(job, record.id, place)):
+                    self.ticket.in_use_until.append(check)
 
     def close(self) -> None:
         with self.ticket:
@@ -137,8 +161,13 @@ class Request:
             self._stop_job()
             if done and self.job:
                 self.error = self.error or self.job.error
-                self.record.stages |= self.job.seconds
-                self.record.lap(None)
+                seconds, now = self.job.seconds, time.perf_counter()
+                launched = self.record.lap_started + seconds.get("queue", 0.0)
+                for record in self.records:
+                    waited, record.lap_started = launched - record.lap_started, now
+                    record.stages |= seconds
+                    if record is not self.record:  # it joined later
+                        record.stages["queue"] = waited if waited > 0 else 0.0
         finally:
             if on_end:
                 on_end()

@@ -28,25 +28,25 @@ class ShadowVerifier:
     def __init__(
         self, settings: Settings, metrics: Metrics, admission: Admission, engine: Engine
     ) -> None:
-        self._rate, self._switches = settings.verify_rate, settings.on_mismatch == "reference"
+        self.rate, self._switches = settings.verify_rate, settings.on_mismatch == "reference"
         self._metrics, self._admission, self._engine = metrics, admission, engine
         self._store = None
         if settings.mismatch_dir:
             self._store = CaseStore(settings.mismatch_dir, settings.max_mismatch_bytes)
         self._pending: set[asyncio.Task[None]] = set()
-        self._allowance = TimeAllowance(max(_LEAST_TIME_SHARE, self._rate))
+        self._allowance = TimeAllowance(max(_LEAST_TIME_SHARE, self.rate))
 
     def host_bytes(self, check: JobPlan) -> int:
         """What a verification takes beyond the request's own buffer, with saving a mismatch."""
         return check.host_bytes + (check.input_bytes + check.output_bytes if self._store else 0)
 
-    def sample(self, served: Job, request_id: str) -> asyncio.Future[None] | None:
+    def sample(self, served: Job, request_id: str, place: int = 0) -> asyncio.Future[None] | None:
         """If a check starts, the job's slots must stay as they are until it is done."""
         if not self._wants(served):
             return None
         with contextlib.ExitStack() as unless_started:
             ticket = unless_started.enter_context(self._admission.ticket())
-            if not (job := self._admit(ticket, served)):
+            if not (job := self._admit(ticket, served.only(place))):
                 return None
             check = self._start(ticket, job, request_id)
             unless_started.pop_all()
@@ -83,7 +83,7 @@ class ShadowVerifier:
 
     def _wants(self, served: Job) -> bool:
         """Random, because every hundredth request could always be the same client's."""
-        return bool(self._rate) and served.task is Task.FUSED and random.random() < self._rate
+        return bool(self.rate) and served.task is Task.FUSED and random.random() < self.rate
 
     def _admit(self, ticket: Ticket, served: Job) -> Job | None:
         """The check of a job, with its memory reserved, unless there are better things to do."""

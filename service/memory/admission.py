@@ -90,16 +90,16 @@ class Admission:
         return waiter.decision
 
     def admit_now(self, ticket: "Ticket", need: Need) -> bool:
-        """For a ticket that holds nothing yet."""
-        reserved, budget = self.reserved, self.budget
-        fits = reserved.host + need.host <= budget.host
-        if (
-            is_admitted := fits
-            and reserved.device + need.device <= budget.device
-            and not self.waiting
-        ):
-            self._hold(ticket, need)
-        return is_admitted
+        """Add `need` to what the ticket holds, unless that would mean a wait."""
+        reserved, budget, held = self.reserved, self.budget, ticket.held
+        host, device = reserved.host + need.host, reserved.device + need.device
+        if self.waiting or host > budget.host or device > budget.device:
+            return False
+        reserved.host, reserved.device = host, device
+        ticket.held = (
+            need if held is NOTHING else Need(held.host + need.host, held.device + need.device)
+        )
+        return True
 
     def release(self, ticket: "Ticket") -> None:
         if ticket.queued:

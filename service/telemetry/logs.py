@@ -10,7 +10,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
 log = logging.getLogger("fusedserve")
@@ -18,6 +19,9 @@ log = logging.getLogger("fusedserve")
 _BACKLOG = 20_000
 _FLUSH_SECONDS = 0.05
 _encode = json.JSONEncoder(default=str, check_circular=False).encode
+
+# A request's start by `perf_counter`, its seconds, its id, its status, and the bytes in and out.
+RequestFigures = tuple[float, float, str, int, int, int]
 
 
 class _Event(NamedTuple):
@@ -31,8 +35,8 @@ class _Event(NamedTuple):
 class _Handler(logging.Handler):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
-        self.events: collections.deque[_Event] = collections.deque(maxlen=_BACKLOG)
-        self._line = _json_line if as_json else _text_line
+        self.events: collections.deque[_Event | str] = collections.deque(maxlen=_BACKLOG)
+        self._as_json, self._line = as_json, _json_line if as_json else _text_line
         self._writing = threading.Lock()
         threading.Thread(target=self._write_forever, name="fusedserve-log", daemon=True).start()
 
@@ -41,6 +45,23 @@ class _Handler(logging.Handler):
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
         level, fields = record.levelname.lower(), getattr(record, "fields", {})
         self.events.append(_Event(record.created, level, record.getMessage(), fields, trace))
+
+    def emit_requests(self, texts: Mapping[str, str], requests: Sequence[RequestFigures]) -> None:
+        """The lines that `emit` would give, from one format for all of them."""
+        fields = {"request_id": "%s"}
+        fields |= {name: _encode(text).replace("%", "%%") for name, text in texts.items()}
+        fields |= {"status": "%d", "ms": "%r", "received": "%d", "sent": "%d"}
+        if self._as_json:
+            pairs = ", ".join([f'"{name}": {value}' for name, value in fields.items()])
+            line = '{"time": "%s", "level": "info", "message": "request", ' + pairs + "}\n"
+        else:
+            pairs = " ".join([f"{name}={value}" for name, value in fields.items()])
+            line = f"%s info request {pairs}\n"
+        to_clock = time.time() - time.perf_counter()
+        for start, seconds, request_id, status, received, sent in requests:
+            moment = _timestamp(int((to_clock + start + seconds) * 1000))
+            quoted, ms = encode_basestring_ascii(request_id), int(seconds * 1e6) / 1000
+            self.events.append(line % (moment, quoted, status, ms, received, sent))
 
     def flush(self) -> None:
         """Give the writer a moment to finish, but never wait on a pipe that no one reads."""
@@ -55,7 +76,8 @@ class _Handler(logging.Handler):
             time.sleep(_FLUSH_SECONDS)
             with self._writing, contextlib.suppress(OSError):
                 if not unwritten:
-                    lines = [self._line(self.events.popleft()) for _ in range(len(self.events))]
+                    events = [self.events.popleft() for _ in range(len(self.events))]
+                    lines = [each if isinstance(each, str) else self._line(each) for each in events]
                     unwritten = "".join(lines).encode()
                 while unwritten:
                     unwritten = unwritten[os.write(descriptor, unwritten) :]
@@ -77,18 +99,23 @@ def configure(log_format: str, level: str) -> None:
     log.setLevel(level.upper())
 
 
-def log_requests(requests: Sequence[tuple[float, dict[str, Any]]]) -> None:
-    """Takes the `perf_counter` at each one's end, and its fields.
+def log_requests(texts: Mapping[str, str], requests: Sequence[RequestFigures]) -> None:
+    """Requests that have these fields in common.
 
-    It skips the logging module where it can: a LogRecord costs a third of a fast-path request.
+    It skips the logging module where it can: a LogRecord costs as much as a fast-path request.
     """
-    handlers, to_clock = logging.root.handlers, time.time() - time.perf_counter()
+    handlers = logging.root.handlers
     if len(handlers) == 1 and isinstance(handlers[0], _Handler):
-        events = [_Event(end + to_clock, "info", "request", fields) for end, fields in requests]
-        handlers[0].events.extend(events)
-    else:
-        for _, fields in requests:
-            log.info("request", extra={"fields": fields})
+        handlers[0].emit_requests(texts, requests)
+        return
+    for _, seconds, request_id, status, received, sent in requests:
+        figures = {
+            "status": status,
+            "ms": int(seconds * 1e6) / 1000,
+            "received": received,
+            "sent": sent,
+        }
+        log.info("request", extra={"fields": {"request_id": request_id, **texts, **figures}})
 
 
 @functools.lru_cache(maxsize=1)

@@ -180,11 +180,9 @@ class Metrics:
         gauge = self._gauges[name]
         (gauge.labels(**labels) if labels else gauge).set_function(read)
 
-    def record_batch(
-        self, model: str, rows_by_request: Sequence[int], as_graph: bool = False
-    ) -> None:
-        self._batch_rows(model).observe(sum(rows_by_request))
-        self._batch_requests(model).observe(len(rows_by_request))
+    def record_batch(self, model: str, rows: int, requests: int, as_graph: bool = False) -> None:
+        self._batch_rows(model).observe(rows)
+        self._batch_requests(model).observe(requests)
         if as_graph:
             self._replays(model).inc()
 

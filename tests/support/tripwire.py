@@ -29,10 +29,10 @@ SPARED_ALONE = {
     "Request._end",
     "Request._stop_job",
     "Request.__enter__",
-    "_FastRequest._conclude",
-    "_FastRequest._send_directly",
-    "_FastRequest.close",
-    "_FastRequest.__exit__",
+    "FastRequest._conclude",
+    "FastRequest._send_directly",
+    "FastRequest.close",
+    "FastRequest.__exit__",
     "DirectProtocol.end_response",
 }
 

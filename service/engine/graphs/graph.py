@@ -76,6 +76,7 @@ class Graph:
         stream, staging, outputs = self._stream, self.staging, []
         for x, target, span in zip(inputs, self._inputs, self._input_spans, strict=True):
             if staging:
+                staging.forget()
                 staging.tensors[0, span] = x.flatten().view(torch.uint8)
             else:
                 stream.copy(target, x.data_ptr(), x.nbytes)

@@ -46,7 +46,8 @@ class _Launch(NamedTuple):
 class Replayer:
     """Whatever it cannot run, or fails to, goes to the workers, which also find a dead GPU.
 
-    There is no timer: small jobs gather while the staging buffers are in use.
+    There is no timer: small jobs gather until the loop's turn ends, and while the staging buffers
+    are in use.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Replayer:
 
     @property
     def queued(self) -> int:
-        return sum(map(len, list(self._waiting.values())))
+        return sum([job.requests for jobs in list(self._waiting.values()) for job in jobs])
 
     @property
     def busy_seconds(self) -> float:
@@ -69,9 +70,12 @@ class Replayer:
     def offer(self, job: Job) -> None:
         """A job whose input has all arrived."""
         plan, job.ready_since = job.plan, time.perf_counter()
+        if not self._is_polling:
+            self._is_polling = True
+            self._loop.call_soon(self._poll)
         if plan.staged_rows:
             self._waiting.setdefault((job.handle, plan.family), []).append(job)
-            self._launch_staged()
+            job.is_open = True
             return
         kind = Kind.of(job.handle, plan)
         if not (graph := self._cache.graphs(kind).get(plan.rows)):
@@ -115,7 +119,7 @@ class Replayer:
             return None, jobs
         batch, longest = join(jobs, plan.staged_rows)
         kind = Kind(handle, longest.bucket_shapes if longest else plan.family, True)
-        graphs, rows = self._cache.graphs(kind), sum([job.plan.rows for job in batch])
+        graphs, rows = self._cache.graphs(kind), sum([job.rows for job in batch])
         bucket = min(1 << (rows - 1).bit_length(), plan.staged_rows)
         if (graph := graphs.get(bucket)) is None:
             self._cache.want(kind, bucket)
@@ -123,7 +127,7 @@ class Replayer:
                 return None, batch
             graph = graphs[next((size for size in graphs if size >= rows), max(graphs))]
         room, count = graph.rows, 0
-        while count < len(batch) and (room := room - batch[count].plan.rows) >= 0:
+        while count < len(batch) and (room := room - batch[count].rows) >= 0:
             count += 1
         return (graph, batch[:count]) if count else (None, batch)
 
@@ -136,6 +140,8 @@ class Replayer:
             return
         try:
             if graph.staging:
+                for job in jobs:
+                    job.seal()
                 graph.stage(jobs)
             staged, events = time.perf_counter(), [stream.mark()]
             if not graph.staging:
@@ -154,9 +160,6 @@ class Replayer:
         if graph.staging:
             self._is_staging_busy = True
         self._launches.append(_Launch(graph, jobs, events, turns, started, staged - started))
-        if not self._is_polling:
-            self._is_polling = True
-            self._loop.call_soon(self._poll)
 
     def _poll(self) -> None:
         try:
@@ -201,14 +204,16 @@ class Replayer:
         else:
             copy_in, compute, copy_out = self._stream.seconds_between(events)
         graph.seconds = copy_in + compute + copy_out
-        self._metrics.record_batch(jobs[0].handle.name, [job.plan.rows for job in jobs], True)
+        rows = requests = 0
         for job in jobs:
+            rows, requests = rows + job.rows, requests + job.requests
             job.seconds = {
                 "queue": started - (job.ready_since or started),
                 "copy_in": copy_in,
                 "compute": compute,
                 "copy_out": copy_out,
             }
+        self._metrics.record_batch(jobs[0].handle.name, rows, requests, as_graph=True)
 
     def _abandon(self, jobs: list[Job], turns: tuple[Turn, ...], error: Exception) -> None:
         with contextlib.suppress(DriverError):

@@ -72,7 +72,7 @@ async def summary(runtime: TheRuntime, exchange: TheExchange, response: Response
         models={handle.name: handle.backend for handle in handles},
         on_reference={h.name: h.on_reference for h in handles if h.on_reference} or None,
         unavailable={name: repository.status(name).reason for name in absent} or None,
-        requests_in_flight=len(runtime.core.in_flight),
+        requests_in_flight=runtime.core.count_in_flight(),
     )
 
 

@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-from ...inference.core import Cancellable
 from .borrowed_socket import BorrowedSocket
 from .matching import Match
 
@@ -28,14 +27,19 @@ class Wire(Protocol):
     def abort(self) -> None: ...
 
 
+class Running(Protocol):
+    """What serves a request on the fast path."""
+
+    def leave(self, wire: Wire) -> None:
+        """That client has gone."""
+
+
 class Starter(Protocol):
     """The fast path."""
 
     def knows(self, match: Match) -> bool: ...
 
-    def start(
-        self, match: Match, values: memoryview, wire: Wire, since: float
-    ) -> Cancellable | None:
+    def start(self, match: Match, values: memoryview, wire: Wire, since: float) -> Running | None:
         """Takes the values that have arrived, and when the request began to. None declines."""
 
 

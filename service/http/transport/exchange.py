@@ -1,7 +1,6 @@
 """One request and its response, over any ASGI server."""
 
 import asyncio
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from ...errors import Disconnected
 from ...inference.pace import Pace
 from ...runtime import Runtime
-from ...telemetry.records import Record
+from ...telemetry.records import Record, server_timing
 from ..statuses import ErrorResponse
 from .body import Body
 from .direct import EXTENSION, Connection
@@ -32,16 +31,6 @@ class Response(NamedTuple):
     parts: Sequence[bytes | memoryview]
     verification: dict[str, Any] | None
     echoed_id: bytes = b""  # the /v2 `id` in its first part
-
-
-def server_timing(record: Record) -> bytes:
-    timings = record.timings()
-    return _timing_format(*timings) % tuple([seconds * 1000 for seconds in timings.values()])
-
-
-@functools.cache
-def _timing_format(*stages: str) -> bytes:
-    return ", ".join(f"{stage};dur=%.3f" for stage in stages).encode()
 
 
 def header_lines(headers: Mapping[str, str]) -> bytes:

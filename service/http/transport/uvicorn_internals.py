@@ -10,12 +10,11 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from ...errors import BadRequest, Disconnected, ServiceError, Unavailable
-from ...inference.core import Cancellable
+from ...errors import BadRequest, ServiceError, Unavailable
 from ..statuses import error_response
 from .borrowed_socket import BorrowedSocket, Credit
 from .descriptors import Guests, is_spare
-from .direct import EXTENSION, Starter
+from .direct import EXTENSION, Running, Starter
 from .exchange import header_lines
 from .framing import MAX_HEAD_BYTES, BodyFraming, Head, body_framing
 from .half_close import ProbedTransport
@@ -52,6 +51,7 @@ class _FramedProtocol(HttpToolsProtocol):
     _idle_since = 0.0
     _refused = False
     _client_has_finished = False
+    _usual_headers: object = None  # uvicorn makes a new list whenever the date changes
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -88,7 +88,8 @@ class _FramedProtocol(HttpToolsProtocol):
         """Unlike uvicorn's own, this sets no new timer for each request."""
         self.flow.is_backed_up, self._idle_since = False, time.monotonic()
         if not self.transport.is_closing():
-            self.flow.resume_reading()
+            if self.flow.read_paused:
+                self.flow.resume_reading()
             if not self._idle_timer:
                 self._close_if_idle()
             if self._unread or self._client_has_finished:
@@ -136,9 +137,12 @@ class _FramedProtocol(HttpToolsProtocol):
         self.cycle.message_event.set()
 
     def response_head(self, status: int, headers: bytes, length: int, last: bool) -> bytes:
-        usual = b"".join([b"%s: %s\r\n" % header for header in self.server_state.default_headers])
-        parts = (STATUS_LINE[status], usual, headers, length, b"connection: close\r\n" * last)
-        return b"%s%s%scontent-length: %d\r\n%s\r\n" % parts
+        if (usual := self.server_state.default_headers) is not self._usual_headers:
+            self._usual_headers = usual
+            self._usual_lines = b"".join([b"%s: %s\r\n" % header for header in usual])
+        end = b"connection: close\r\n\r\n" if last else b"\r\n"
+        parts = (STATUS_LINE[status], self._usual_lines, headers, length, end)
+        return b"%s%s%scontent-length: %d\r\n%s" % parts
 
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
@@ -180,7 +184,7 @@ class _FramedProtocol(HttpToolsProtocol):
             raise
         if self._client_has_finished and (self._body or not self.is_busy()):
             self.transport.close()
-        elif self.is_busy() and len(self._unread) > MAX_HEAD_BYTES:
+        elif len(self._unread) > MAX_HEAD_BYTES and self.is_busy():
             self.flow.is_backed_up = True
             self.flow.pause_reading()
 
@@ -247,7 +251,7 @@ class DirectProtocol(_FramedProtocol):
     """Keeps fast-path requests from the parser, and is their `direct.Wire`."""
 
     _fast_path: ClassVar[Starter]
-    _fast_request: Cancellable | None = None  # while one is running
+    _fast_request: Running | None = None  # while one is running
     _patience: asyncio.TimerHandle | None = None  # while part of one has arrived
     _waiting_since = 0.0
     _has_small_reads = False
@@ -262,7 +266,7 @@ class DirectProtocol(_FramedProtocol):
         self._matcher = None if self in self._guests else RequestMatcher()
 
     def is_busy(self) -> bool:
-        return self._fast_request is not None or super().is_busy()
+        return self._fast_request is not None or _FramedProtocol.is_busy(self)
 
     def is_between_requests(self) -> bool:
         return not (self._unread or self._head or self._body)
@@ -272,7 +276,7 @@ class DirectProtocol(_FramedProtocol):
         request, self._fast_request = self._fast_request, None
         super().connection_lost(exc)
         if request:
-            request.cancel(Disconnected())
+            request.leave(self)
 
     def shutdown(self) -> None:
         self._stopping = True
@@ -292,21 +296,23 @@ class DirectProtocol(_FramedProtocol):
         try:
             if self._matcher and not self.flow.write_paused:
                 match = self._matcher.match(data)
-            is_known = match and self._fast_path.knows(match)
-            if match and is_known and len(data) < match.enough_bytes:
+            if match and len(data) < match.total_bytes and self._must_wait(match, len(data)):
                 raise Incomplete
         except Incomplete:
             if not self._patience:
                 self._patience = self.loop.call_later(_MATCH_SECONDS, self._parse_after_all)
                 self._waiting_since = time.perf_counter()
             return False
-        since = self._waiting_since if self._patience else 0
-        self._stop_waiting()
-        if match and is_known:
+        since = 0.0
+        if self._patience:
+            since = self._waiting_since
+            self._stop_waiting()
+        if match:
             values = memoryview(data)[len(match.raw) : match.total_bytes]
             self._fast_request = self._fast_path.start(match, values, self, since)
             if self._fast_request:
-                self._cancel_timer()
+                if self._timer:
+                    self._cancel_timer()
                 self._unread = data[match.total_bytes :]
                 if len(data) < match.total_bytes and not self._has_small_reads:
                     self._has_small_reads = True
@@ -314,6 +320,9 @@ class DirectProtocol(_FramedProtocol):
                 return False
         self.match = match
         return super()._begin_request()
+
+    def _must_wait(self, match: Match, arrived_bytes: int) -> bool:
+        return arrived_bytes < match.enough_bytes and self._fast_path.knows(match)
 
     def _parse_after_all(self) -> None:
         self._stop_waiting()

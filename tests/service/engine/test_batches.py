@@ -163,13 +163,65 @@ def test_so_do_graphs(dtype, monkeypatch):
             requests = [draw(chance, handle.model, chance.randint(1, 2), n) for n in lengths]
             jobs = await serve(engine, handle, requests)
             assert_each_has_its_own(jobs, requests)
-            # The first is launched alone, and the rest gather meanwhile.
-            is_one_replay = len({job.seconds["copy_out"] for job in jobs[1:]}) == 1
-            shared += is_one_replay and not jobs[1].taken_rows and len(set(lengths[1:])) > 1
+            is_one_replay = len({job.seconds["copy_out"] for job in jobs}) == 1
+            shared += is_one_replay and not jobs[0].taken_rows and len(set(lengths)) > 1
         assert (shared, handle.without_graphs) == (10, None)
         assert len(engine.graphs) <= 2 * 4  # two lengths, and 1 to 8 rows
 
     with_engine(toy(dtype), scenario, 2**28)
+
+
+def joined_job(handle, requests):
+    job = job_for(handle, requests[0])
+    first = requests[0][0].nbytes
+    job.is_open, job.joined_spans = True, [slice(0, first), slice(first, None)]
+    for inputs in requests[1:]:
+        values = b"".join(x.view(-1).view(torch.uint8).numpy().tobytes() for x in inputs)
+        job.joined.append(memoryview(bytearray(values)))
+    return job
+
+
+@pytest.mark.parametrize("graph_bytes", [0, 2**28], ids=["workers", "graphs"])
+def test_requests_that_joined_a_job_get_their_own_outputs(graph_bytes, monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(stream, "stream_for", EmulatedStream)
+    monkeypatch.setattr(TimeAllowance, "has_time", lambda _: True)
+    chance = random.Random(2)
+
+    async def scenario(engine, handle):
+        served = 0
+        while served < 12:
+            sizes = [(chance.randint(1, 2), chance.choice([3, 16, 30])) for _ in range(2)]
+            groups = [
+                [draw(chance, handle.model, *size) for _ in range(chance.randint(1, 3))]
+                for size in sizes
+            ]
+            jobs = [joined_job(handle, requests) for requests in groups]
+            for job in jobs:
+                engine.offer(job, job.plan.rows) if graph_bytes else engine.to_workers(job)
+            await asyncio.gather(*(job.done for job in jobs))
+            for job, requests in zip(jobs, groups, strict=True):
+                assert_each_has_its_own(map(job.only, range(job.requests)), requests)
+            served += bool(graph_bytes) != bool(jobs[0].taken_rows)
+            assert not (graph_bytes and handle.without_graphs)
+
+    with_engine(toy(), scenario, graph_bytes)
+
+
+def test_a_request_that_fails_takes_none_of_its_job_with_it():
+    def run(x, ids):
+        assert x.isfinite().all()
+        return forward(x, ids)
+
+    async def scenario(engine, handle):
+        requests = [draw(random.Random(seed), handle.model, 2, 9) for seed in range(3)]
+        requests[1][0][1, 2] = torch.inf
+        engine.to_workers(job := joined_job(handle, requests))
+        await job.done
+        assert (job.error, list(job.failures)) == (None, [1])
+        assert_each_has_its_own([job.only(0), job.only(2)], requests[::2])
+
+    with_engine(toy(run=run), scenario)
 
 
 @pytest.mark.parametrize("seed", range(20))
