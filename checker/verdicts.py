@@ -102,13 +102,13 @@ class Memo:
         self._written: set[str] = set()
         sys.addaudithook(self._note)
 
-    def keep(self, report: Report, study: Study, checked: nn.Module | None = None) -> None:
+    def keep(self, report: Report, study: Study, checked: nn.Module) -> None:
         if report.verdict is not Verdict.PASSED:
             return
         entry = self._entry
         try:
             model = model_digest(entry, study.problem.build_reference(), study.stock.state)
-            graphs = _graphs_of(checked, study) if entry.compile and checked else []
+            graphs = _graphs_of(checked, study) if entry.compile else []
             report = replace(report, timing=None)
             found = Pass(report=report, files=self._files(), model=model, graphs=graphs)
             if key_of(entry, self._device) == self._key:

@@ -65,8 +65,6 @@ def _leaves(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
         return
     if isinstance(value, Mapping):  # as a Hugging Face model output is
         members = value.items()
-    elif is_dataclass(value):
-        members = ((each.name, getattr(value, each.name)) for each in fields(value))
     elif isinstance(value, tuple | list):
         # Named tuples, and torch's own such as max()'s, list their fields here.
         keys = getattr(value, "__match_args__", ())
@@ -74,6 +72,8 @@ def _leaves(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
         members = zip(keys or numbers, value, strict=True)
     elif value is None:
         return
+    elif is_dataclass(value):  # last, as torch 2.11 cannot compile this test of a tuple
+        members = ((each.name, getattr(value, each.name)) for each in fields(value))
     else:
         where = f"the output {name!r} is" if name else "the model returned"
         raise TypeError(f"{where} {type(value).__name__}, not a tensor")

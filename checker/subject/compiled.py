@@ -73,12 +73,12 @@ class Compiler:
         self.counts.run = 0
         # A graph is also specific to the thread's modes, and to how a tensor was made.
         with torch.inference_mode(False), torch.no_grad():
-            arguments = [self._fresh(i, x) for i, x in enumerate(arguments)]
+            arguments = [self._fresh(x) for x in arguments]
             if graph := self._find(module, arguments):
                 self.counts.run = 1
                 return None if self.counts.is_dry else graph.run(module, *arguments)
             if not may_compile:
-                return self._frozen(self.counts, module, *arguments)
+                return self._frozen(self.counts, module, *self._marked(arguments))
             if not (unstorable := self.unstorable):
                 try:
                     return self._compile_and_run(module, arguments)
@@ -117,7 +117,7 @@ class Compiler:
 
     def _compile_and_run(self, module: nn.Module, arguments: Sequence[Any]) -> dict[str, Tensor]:
         """From its bytes, so that the check runs what the server will."""
-        graph = WholeGraph(compile_whole(module, arguments, _BACKEND))
+        graph = WholeGraph(compile_whole(module, self._marked(arguments), _BACKEND))
         if not graph.takes(module, *arguments):
             raise Unstorable("a stored graph refuses the arguments that it was compiled for")
         outputs: dict[str, Tensor] = {}
@@ -134,21 +134,27 @@ class Compiler:
         breaks = torch._dynamo.utils.counters["graph_break"]
         before = breaks.copy()
         try:
-            result = self._compiling(self.counts, module, *arguments)
+            result = self._compiling(self.counts, module, *self._marked(arguments))
         finally:
             self.counts.breaks += breaks - before
         # Not before, since the arguments may have been at fault.
         self._whole, self.unstorable = [], unstorable
         return result
 
-    def _fresh(self, position: int, value: Any) -> Any:
+    def _fresh(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         tensor = torch.empty(value.shape, dtype=value.dtype, device=value.device)
         if not self.counts.is_dry:
             tensor.copy_(value)
-        torch._dynamo.maybe_mark_dynamic(tensor, self._dynamic_axes[position])
         return tensor
+
+    def _marked(self, arguments: Sequence[Any]) -> list[Any]:
+        """Other tensors on the same memory, since a loaded graph refuses one that has marks."""
+        marked = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
+        for position, axes in self._dynamic_axes.items():
+            torch._dynamo.maybe_mark_dynamic(marked[position], axes)
+        return marked
 
 
 class Compiled(nn.Module):

@@ -26,20 +26,20 @@ class Unstorable(Exception):
 def compile_whole(module: nn.Module, arguments: Sequence[Any], backend: str) -> bytes:
     # The server may have more threads than the check had.
     options = {"cpp.dynamic_threads": True} if backend == "inductor" else {}
-    compiling: Any = torch.compile(
-        _call,
-        backend=backend,
-        fullgraph=True,
-        dynamic=False,  # but for the marked axes
-        options={"guard_filter_fn": _guards_of_arguments, **options},
-    )
-    graph = compiling.aot_compile(((module, *arguments), {}))
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        compiling: Any = torch.compile(
+            _call,
+            backend=backend,
+            fullgraph=True,
+            dynamic=False,  # but for the marked axes
+            options={"guard_filter_fn": _guards_of_arguments, **options},
+        )
+        graph = compiling.aot_compile(((module, *arguments), {}))
     if kernel_side_table.id_to_kernel:  # loading would overwrite other models' rows of that table
         raise Unstorable("it launches a Triton kernel of its own")
     scope = graph._artifacts.runtime_env
-    scope.import_sources = {
-        alias: name for alias, name in scope.import_sources.items() if alias in scope.external_refs
-    }
+    for alias in scope.import_sources.keys() - scope.external_refs:  # or loading would import it
+        del scope.import_sources[alias]
     if any(name.startswith(_OWN_FILES) for name in scope.import_sources.values()):
         raise Unstorable("it reads a tensor from a global variable, or writes to one")
     return AOTCompiledFunction.serialize(graph).serialized_data
@@ -57,7 +57,8 @@ class WholeGraph:
 
 
 def _call(module: nn.Module, *arguments: Any) -> dict[str, Tensor]:
-    outputs = named_outputs(module(*arguments))  # so that no class of the model's is needed
+    # A plain dict with new strings, or each call would look up the class that the model returns.
+    outputs = {"".join(name): y for name, y in named_outputs(module(*arguments)).items()}
     comptime(_ignore_the_order_of_keys)
     return outputs
 

@@ -92,8 +92,8 @@ def test_inductor_compiles_it_before_it_serves(tmp_path):
     from torch._dynamo.utils import counters
 
     source = stateless("(x * 3).sin()", "torch.rand(4, 6)")
+    traced, x = counters["stats"]["unique_graphs"], torch.randn(4, 6, device=DEVICE)
     model = load(tmp_path, source, compile=True, own_size=True)
-    frames, x = counters["frames"]["total"], torch.randn(4, 6, device=DEVICE)
     torch.testing.assert_close(model.run_fused(x), ((x * 3).sin(),))
     assert (model.backend, model.candidate.compiler.counts.run) == ("compiled", 1)
-    assert counters["frames"]["total"] == frames
+    assert counters["stats"]["unique_graphs"] == traced, model.notes  # the check stored it
