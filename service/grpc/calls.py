@@ -21,7 +21,7 @@ from ..errors import (
 from ..inference.pace import Pace
 from ..open_inference.statuses import status_of
 from ..runtime import Phase, Runtime
-from ..telemetry.records import Record
+from ..telemetry.records import Record, server_timing
 from .connections import Connection, Connections
 from .intake import Intake
 from .limits import Limits
@@ -203,8 +203,8 @@ def _trailers(record: Record) -> dict[str, str]:
     """What the headers of an HTTP response would say."""
     trailers = {"x-request-id": record.id}
     if record.revision:
-        timings = (f"{stage};dur={seconds * 1000:.3f}" for stage, seconds in record.stages.items())
-        trailers |= {"x-model-revision": record.revision, "server-timing": ", ".join(timings)}
+        timing = server_timing(record).decode()
+        trailers |= {"x-model-revision": record.revision, "server-timing": timing}
     return trailers
 
 
