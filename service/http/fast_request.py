@@ -124,7 +124,8 @@ class FastRequest(Request):
         template, plan = self._template, self._template.plan
         size, buffer = template.outputs[-1][1].stop, None
         if size >= SMALLEST_POOLED and not plan.staged:
-            buffer = self.ticket.idle_buffer(size)
+            self.ticket.buffer_bytes = size
+            buffer = self.ticket.idle_buffer()
         elif is_whole:
             buffer = np.empty(size, np.uint8).data
         if buffer is None:

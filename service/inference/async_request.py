@@ -112,8 +112,9 @@ class AsyncRequest(Request):
         model = self.model
         sizes = input_sizes(model, plan.shapes) + output_sizes(model, plan.output_shapes)
         spans = buffer_spans([0 if slot else n for slot, n in zip(in_place, sizes, strict=True)])
+        self.ticket.buffer_bytes = spans[-1].stop
         await self.reserve(self.need(plan, spans[-1].stop, scratch_bytes))
-        buffer = await self.ticket.buffer(spans[-1].stop)
+        buffer = await self.ticket.buffer()
         self.record.lap("admit")
         self._peer.excuse_delay()
         ports, shapes = model.ports + model.outputs, plan.shapes + plan.output_shapes

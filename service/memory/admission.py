@@ -144,6 +144,8 @@ class Admission:
     def _end_wait(self, waiter: _Waiter, refusal: Unavailable | None) -> None:
         self.waiting.remove(waiter)
         waiter.ticket.queued = False
+        if refusal is None:  # or a trim could free its block before it wakes, to be pinned anew
+            waiter.ticket.take_block()
         waiter.decision.set_result(refusal)
 
     def _try_admit(self, ticket: "Ticket", need: Need, first: bool) -> bool:
@@ -189,24 +191,28 @@ class Ticket:
     def __init__(self, admission: Admission) -> None:
         self.held = NOTHING
         self.queued = False
+        self.buffer_bytes = 0  # what its reservation includes for `buffer`
         self.in_use_until: list[asyncio.Future[None]] = []  # by jobs, uploads and verifications
         self.on_release: list[Callable[[], object]] = []
         self._admission = admission
         self._block: Block | None = None
 
-    def idle_buffer(self, size: int) -> memoryview | None:
-        """Like `buffer`, but only if the pool has a block ready."""
-        self._block = self._admission.pool.take(block_size(size))
-        return self._block.memory[:size].data if self._block else None
+    def take_block(self) -> None:
+        if self._block is None and self.buffer_bytes >= SMALLEST_POOLED:
+            self._block = self._admission.pool.take(block_size(self.buffer_bytes))
 
-    async def buffer(self, size: int) -> memoryview:
-        """Memory whose `block_size` is already reserved."""
-        if size < SMALLEST_POOLED:
-            await self._admission.trim_pool()
-            return memoryview(bytearray(size))
-        pool = self._admission.pool
-        self._block = pool.take(block_size(size))
+    def idle_buffer(self) -> memoryview | None:
+        """Like `buffer`, but only if the pool has a block ready."""
+        self.take_block()
+        return self._block.memory[: self.buffer_bytes].data if self._block else None
+
+    async def buffer(self) -> memoryview:
+        """Once the `block_size` of `buffer_bytes` is reserved."""
+        size = self.buffer_bytes
+        self.take_block()
         await self._admission.trim_pool()
+        if size < SMALLEST_POOLED:
+            return memoryview(bytearray(size))
         if self._block is None:
             try:
                 await in_thread(functools.partial(self._create_block, block_size(size)))

@@ -24,6 +24,22 @@ def test_what_waiting_uploads_hold_stays_a_tenth_of_the_budget(size, places):
     assert asyncio.run(fill()) == places
 
 
+def test_requests_admitted_together_reuse_the_blocks_of_those_that_ended():
+    async def scenario():
+        admission = Admission(Need(2 * MIB), HostPool(torch.device("cpu")), max_queue=8)
+        first, second, *later = tickets = [admission.ticket() for _ in range(4)]
+        for ticket in tickets:
+            ticket.buffer_bytes = MIB
+            admission.request(ticket, Need(MIB))
+        for ticket in (first, second):
+            (await ticket.buffer())[0] = 7
+        first.close()
+        second.close()
+        return [(await ticket.buffer())[0] for ticket in later]
+
+    assert asyncio.run(scenario()) == [7, 7]
+
+
 def test_a_small_request_passes_one_that_needs_everything_while_that_one_is_blocked():
     async def play():
         admission = Admission(Need(1600), HostPool(torch.device("cpu")), max_queue=8)

@@ -57,6 +57,25 @@ def test_it_serves_with_its_standard_streams_closed(redirection):
         assert process.wait(30) == 0
 
 
+@pytest.mark.parametrize("log_format", ["json", "text"])
+def test_a_requests_line_is_the_one_that_logging_would_give(log_format):
+    program = """
+import logging, sys
+from fusedserve.service.telemetry.logs import configure, log_requests
+
+configure(sys.argv[1], "info")
+texts = {"method": "POST", "path": '/%s%d "caf\\xe9"\\n\\u2028', "error": "100%"}
+for _ in range(2):
+    log_requests(texts, [(0.0, 0.00125, "id-1", 404, 5, 6)])
+    logging.root.addHandler(logging.NullHandler())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program, log_format], capture_output=True, text=True
+    )
+    quick, usual = [line.partition("+00:00")[2] for line in done.stderr.splitlines()]
+    assert quick == usual and "1.25" in quick
+
+
 def test_a_librarys_warning_is_one_line_of_json():
     program = """
 import warnings
