@@ -15,7 +15,6 @@ import struct
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
 
 from ...inference.pace import Pace
 from ...memory.threads import in_thread
@@ -34,14 +33,48 @@ _LOOP_BYTES = 256 * 1024  # the most that one call on the event loop copies
 _WAIT_SECONDS = 0.01
 _FAST_BYTES_PER_SECOND = 20e6
 _WAIT_TIMEVAL = struct.pack("ll", 0, int(_WAIT_SECONDS * 1e6))
+_WAIT_FOR_ALL = int(socket.MSG_WAITALL)  # `|` on the enum runs Python code
 
 Call = Callable[[int, int, int], int]  # takes a start, an end and flags; returns the bytes moved
 
 
-class Credit:
-    """How far ahead of that rate a connection's peer is, over all of its transfers."""
+class Lender:
+    """Lends a duplicate of one connection's socket, which stays valid if the loop closes its own.
 
-    seconds = 0.0
+    It keeps the duplicate between loans, since making one takes eight system calls.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.credit = 0.0  # the seconds by which the peer is ahead of that rate, over all transfers
+        self._descriptor, self._is_closed = descriptor, False
+        self._idle: socket.socket | None = None
+
+    def lend(self) -> "BorrowedSocket | None":
+        """None if there is no descriptor to spare."""
+        duplicate, self._idle = self._idle or self._duplicate(), None
+        return BorrowedSocket(duplicate, self) if duplicate else None
+
+    def take_back(self, duplicate: socket.socket) -> None:
+        if self._is_closed or self._idle:
+            duplicate.close()
+        else:
+            self._idle = duplicate
+
+    def close(self) -> None:
+        """The connection only ends with its last descriptor."""
+        self._is_closed = True
+        if self._idle:
+            self._idle.close()
+
+    def _duplicate(self) -> socket.socket | None:
+        with contextlib.ExitStack() as unless_lent, contextlib.suppress(OSError):
+            duplicate = unless_lent.enter_context(socket.socket(fileno=os.dup(self._descriptor)))
+            if not is_spare(duplicate.fileno()):
+                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAIT_TIMEVAL)
+                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _WAIT_TIMEVAL)
+                unless_lent.pop_all()
+                return duplicate
+        return None
 
 
 class BorrowedSocket:
@@ -49,40 +82,26 @@ class BorrowedSocket:
 
     _busy_threads = 0
 
-    def __init__(self, duplicate: socket.socket, credit: Credit) -> None:
-        self._socket, self._credit = duplicate, credit
-        duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAIT_TIMEVAL)
-        duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _WAIT_TIMEVAL)
+    def __init__(self, duplicate: socket.socket, lender: Lender) -> None:
+        self._socket, self._lender, self._is_returned = duplicate, lender, False
         duplicate.setblocking(True)
 
-    @classmethod
-    def of(cls, descriptor: int, credit: Credit) -> Self | None:
-        """A duplicate, which stays valid if the loop closes its own. None if there is no room."""
-        with contextlib.ExitStack() as unless_lent, contextlib.suppress(OSError):
-            duplicate = unless_lent.enter_context(socket.socket(fileno=os.dup(descriptor)))
-            if not is_spare(duplicate.fileno()):
-                borrowed = cls(duplicate, credit)
-                unless_lent.pop_all()
-                return borrowed
-        return None
-
     def close(self) -> None:
-        if self._socket.fileno() >= 0:
+        if not self._is_returned:
+            self._is_returned = True
             self._socket.setblocking(False)  # the flag is shared with the loop's descriptor
-            self._socket.close()
+            self._lender.take_back(self._socket)
 
     async def receive_into(self, view: memoryview, pace: Pace) -> None:
         def receive(start: int, end: int, flags: int) -> int:
-            return self._socket.recv_into(view[start:end], 0, flags | socket.MSG_WAITALL)
+            return self._socket.recv_into(view[start:end], 0, flags | _WAIT_FOR_ALL)
 
         await self._transfer(receive, len(view), pace)
 
     async def discard(self, count: int, pace: Pace) -> None:
         def drop(start: int, end: int, flags: int) -> int:
             size = min(end - start, len(_SINK))
-            return self._socket.recv_into(
-                _SINK, size, flags | socket.MSG_WAITALL | socket.MSG_TRUNC
-            )
+            return self._socket.recv_into(_SINK, size, flags | _WAIT_FOR_ALL | socket.MSG_TRUNC)
 
         await self._transfer(drop, count, pace, refused=True)
 
@@ -96,9 +115,9 @@ class BorrowedSocket:
     async def _transfer(
         self, call: Call, total: int, pace: Pace, writing: bool = False, refused: bool = False
     ) -> None:
-        done, has_tried, credit = 0, False, self._credit
+        done, has_tried, lender = 0, False, self._lender
         while done < total:
-            is_fast, count, started = credit.seconds >= _WAIT_SECONDS, 0, time.monotonic()
+            is_fast, count, started = lender.credit >= _WAIT_SECONDS, 0, time.monotonic()
             with contextlib.suppress(BlockingIOError):
                 if is_fast and refused:
                     count = await in_thread(functools.partial(call, done, total, 0), _DISCARDERS)
@@ -114,8 +133,8 @@ class BorrowedSocket:
                 done += count
                 pace.moved(count)
             # Up to two waits ahead, so a peer that stops has a thread for just one more.
-            left = max(0.0, credit.seconds - (time.monotonic() - started))
-            credit.seconds = min(left + count / _FAST_BYTES_PER_SECOND, 2 * _WAIT_SECONDS)
+            left = max(0.0, lender.credit - (time.monotonic() - started))
+            lender.credit = min(left + count / _FAST_BYTES_PER_SECOND, 2 * _WAIT_SECONDS)
             if done < total and pace.left() <= 0:
                 raise TimeoutError
 

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from ...errors import BadRequest, ServiceError, Unavailable
 from ..statuses import error_response
-from .borrowed_socket import BorrowedSocket, Credit
+from .borrowed_socket import BorrowedSocket, Lender
 from .descriptors import Guests, is_spare
 from .direct import EXTENSION, Running, Starter
 from .exchange import header_lines
@@ -42,22 +42,25 @@ class _FramedProtocol(HttpToolsProtocol):
 
     flow: _Flow
     _guests: ClassVar[Guests] = Guests()  # descriptors belong to the process
-    _unread = b""
-    _head: Head | None = None  # while one is arriving
-    _body: BodyFraming | None = None  # likewise
-    _timer: asyncio.TimerHandle | None = None  # ends the connection
-    match: Match | None = None  # of the request that the parser has
-    _idle_timer: asyncio.TimerHandle | None = None
-    _idle_since = 0.0
-    _refused = False
-    _client_has_finished = False
-    _usual_headers: object = None  # uvicorn makes a new list whenever the date changes
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._unread = b""
+        self._head: Head | None = None  # while one is arriving
+        self._body: BodyFraming | None = None  # likewise
+        self._timer: asyncio.TimerHandle | None = None  # ends the connection
+        self.match: Match | None = None  # of the request that the parser has
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._idle_since = 0.0
+        self._refused = self._client_has_finished = False
+        self._usual_headers: object = None  # uvicorn makes a new list whenever the date changes
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow, self._credit = _Flow(transport), Credit()
+        descriptor = transport.get_extra_info("socket").fileno()
+        self.flow, self._lender = _Flow(transport), Lender(descriptor)
         self._abort_after(_HEAD_SECONDS)
-        if is_spare(transport.get_extra_info("socket").fileno()):
+        if is_spare(descriptor):
             self._guests.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -65,6 +68,7 @@ class _FramedProtocol(HttpToolsProtocol):
         if self._idle_timer:
             self._idle_timer.cancel()
         self._guests.discard(self)
+        self._lender.close()
         self._unread = b""
         super().connection_lost(exc)
 
@@ -152,7 +156,7 @@ class _FramedProtocol(HttpToolsProtocol):
         transport, usable = self.transport, sys.platform == "linux" and self.scheme == "http"
         if not usable or transport.is_closing() or transport.get_write_buffer_size():
             return None
-        if socket := BorrowedSocket.of(transport.get_extra_info("socket").fileno(), self._credit):
+        if socket := self._lender.lend():
             self.flow.pause_reading()
         return socket
 
@@ -251,11 +255,13 @@ class DirectProtocol(_FramedProtocol):
     """Keeps fast-path requests from the parser, and is their `direct.Wire`."""
 
     _fast_path: ClassVar[Starter]
-    _fast_request: Running | None = None  # while one is running
-    _patience: asyncio.TimerHandle | None = None  # while part of one has arrived
-    _waiting_since = 0.0
-    _has_small_reads = False
-    _stopping = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._fast_request: Running | None = None  # while one is running
+        self._patience: asyncio.TimerHandle | None = None  # while part of one has arrived
+        self._waiting_since = 0.0
+        self._has_small_reads = self._stopping = False
 
     @classmethod
     def taking(cls, fast_path: Starter) -> type["DirectProtocol"]:
