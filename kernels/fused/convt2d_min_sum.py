@@ -16,7 +16,7 @@ from .broadcast import add_broadcast
 from .conv import layer
 from .conv.core import Tile, convolve, locate_outputs
 from .hopper import convolutions as hopper
-from .launch import Kernel, cdiv, device_function
+from .launch import Kernel, await_earlier_kernel, cdiv, device_function
 from .plan import Buffer, Plan, Planned
 
 _FINISH_COLUMNS = tl.constexpr(32)
@@ -65,7 +65,7 @@ def _on_core(conv: TransposedConv, tuned: tuning.Tuning) -> Callable[[Plan], Buf
 @device_function
 def _sum_minima(tile: Tile, sums_ptr: tl.tensor, _: tl.tensor, G: tl.constexpr) -> None:
     """Writes (batch, bands and row phases, output columns) sums."""
-    band, x, exists = locate_outputs(tile, G)
+    band, x, exists = locate_outputs(tile, G, 1)
     rows = tl.cdiv(tile.out_height - tile.out_top, G.stride_h)
     total = tl.zeros(x.shape, tl.float32)
     least = tl.full(x.shape, INF, tl.float32)
@@ -89,7 +89,9 @@ _EPILOGUE = layer.Epilogue(_sum_minima, math.inf, reduces_channels=True, stores_
 def _finish(
     sums_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
     bands: tl.int32, band_stride: tl.int32, out_width: tl.int32, biases: tl.int32,
+    STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
     tiles = tl.cdiv(out_width, _FINISH_COLUMNS)
     sample = (tl.program_id(0) // tiles).to(tl.int64)
     column = tl.program_id(0) % tiles * _FINISH_COLUMNS + tl.arange(0, _FINISH_COLUMNS)

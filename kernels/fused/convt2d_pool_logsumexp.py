@@ -13,7 +13,7 @@ from ..means import sum_scale
 from ..operands import Forward, PoolLogsumexp, dense
 from . import rules, tuning
 from .arithmetic import INF
-from .launch import Kernel, cdiv, device_function
+from .launch import Kernel, await_earlier_kernel, cdiv, device_function
 from .plan import Plan, Planned
 
 _MAX_PIECES = tl.constexpr(32)
@@ -99,8 +99,9 @@ def _sum_piece(
 def _project_logsumexp(
     sums_ptr: tl.tensor, weight_ptr: tl.tensor, shift_ptr: tl.tensor, out_ptr: tl.tensor,
     to_mean: tl.float32, pieces: tl.int32, in_channels: tl.int32, out_channels: tl.int32,
-    POSITIONS: tl.constexpr,
+    POSITIONS: tl.constexpr, STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
     sample = tl.program_id(0).to(tl.int64)
     total = _logsumexp(
         sums_ptr, weight_ptr, shift_ptr, sample, to_mean, pieces, in_channels, out_channels

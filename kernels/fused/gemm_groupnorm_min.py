@@ -15,8 +15,9 @@ from . import tuning
 from .broadcast import add_broadcast
 from .gemm import exact, general, halves, screen
 from .gemm.layer import Layer
+from .gemm.rows import empty_rows, pack_rows
 from .gemm.tile import read_minima
-from .launch import Kernel, cdiv, power_of_two_from
+from .launch import Kernel, await_earlier_kernel, cdiv, device_function, power_of_two_from
 from .plan import Buffer, Plan, Planned
 from .weights import pad_channels
 
@@ -67,10 +68,11 @@ def _screened(operands: GroupnormMin, tuned: tuning.Tuning) -> Callable[[Plan], 
     )
 
     def describe(plan: Plan) -> Buffer:
-        rows, x = plan.input.shape[0], halves.split_input(plan)
-        if rows <= tuning.SMALL_BATCH_ROWS:
+        if plan.input.shape[0] <= tuning.SMALL_BATCH_ROWS:
+            x = pack_rows(plan, layer.sizes["K"])
             exact.multiply_whole(plan, x, layer, small_batch)
         else:
+            x = empty_rows(plan, layer.sizes["K"])
             candidates = screen.screen(plan, x, layer, error_terms)
             exact.redo(plan, x, layer, candidates)
             exact.multiply_whole(plan, x, layer, tuned.gemm, candidates)
@@ -81,8 +83,21 @@ def _screened(operands: GroupnormMin, tuned: tuning.Tuning) -> Callable[[Plan], 
 
 @Kernel
 def _add_bias(
-    minima_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.int32, biases: tl.int32
-) -> None:
+    minima_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
+    rows: tl.int32, biases: tl.int32, STARTS_EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
+    if rows % 8 == 0:  # which shows the compiler that 16-byte stores are safe
+        _add_to_tile(minima_ptr, bias_ptr, out_ptr, rows // 8 * 8, biases)
+    else:
+        _add_to_tile(minima_ptr, bias_ptr, out_ptr, rows, biases)
+
+
+@device_function
+def _add_to_tile(
+    minima_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
+    rows: tl.tensor, biases: tl.tensor,
+) -> None:  # fmt: skip
     row_blocks = tl.cdiv(rows, _FINISH_ROWS)
     row = (tl.program_id(0) % row_blocks * _FINISH_ROWS + tl.arange(0, _FINISH_ROWS))[None, :]
     index = tl.program_id(0) // row_blocks * _FINISH_BIASES + tl.arange(0, _FINISH_BIASES)[:, None]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton.compiler import ASTSource
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -23,6 +24,7 @@ _POINTER_TYPES = {
 }
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _POINTER_ALIGNMENT = 16
+_HOPPER = 90
 
 # Neither Triton's loading of a kernel nor its interpreter is safe for two threads.
 COMPILER_LOCK = threading.Lock()
@@ -35,8 +37,19 @@ def device_function(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
+@device_function
+def await_earlier_kernel(STARTS_EARLY: tl.constexpr) -> None:
+    """The first statement of a kernel that takes STARTS_EARLY."""
+    if STARTS_EARLY:
+        tl.extra.cuda.gdc_wait()
+
+
 class Kernel:
-    """Decorates an entry point. Scalars are typed by annotation, and constants come last."""
+    """Decorates an entry point. Scalars are typed by annotation, and constants come last.
+
+    One that takes STARTS_EARLY is set up while the kernel before it still runs, where the GPU can.
+    That constant is filled in here.
+    """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = triton.jit(function)
@@ -53,7 +66,7 @@ class Kernel:
                     compiled = self.compile(arguments, constants)
                     self._variants[key] = compiled, compiled.run  # which loads it
         compiled, run = self._variants[key]
-        in_order = [constants[name] for name in self._parameters if name in constants]
+        in_order = [constants.get(name) for name in list(self._parameters)[len(arguments) :]]
         without_hooks = (compiled.function, compiled.packed_metadata, None, None, None)
         return lambda stream, values: run(
             programs, 1, 1, stream, *without_hooks, *values, *in_order
@@ -61,7 +74,7 @@ class Kernel:
 
     def interpret(self, programs: int, arguments: Sequence[Any], constants: Constants) -> None:
         with COMPILER_LOCK:
-            self.function[(programs,)](*arguments, **constants)
+            self.function[(programs,)](*arguments, **constants, **self._early(False))
 
     def compile(self, arguments: Sequence[Any], constants: Constants, target: Any = None) -> Any:
         """Compile one variant for `target`, by default the current device."""
@@ -73,10 +86,16 @@ class Kernel:
             else:
                 signature[name] = _POINTER_TYPES[argument.dtype]
                 alignments[(index,)] = [["tt.divisibility", _POINTER_ALIGNMENT]]
+        target = target or triton.runtime.driver.active.get_current_target()
+        early = self._early(target.arch == _HOPPER)
         values = {name: value for name, value in constants.items() if name in self._parameters}
         options = {name: constants[name] for name in _COMPILER_OPTIONS if name in constants}
-        source = ASTSource(self.function, signature, values, alignments)
+        options["launch_pdl"] = any(early.values())
+        source = ASTSource(self.function, signature, values | early, alignments)
         return triton.compile(source, target=target, options=options)
+
+    def _early(self, possible: bool) -> dict[str, bool]:
+        return {"STARTS_EARLY": possible} if "STARTS_EARLY" in self._parameters else {}
 
 
 def variant(arguments: Sequence[Any], constants: Constants) -> tuple[object, ...]:

@@ -94,7 +94,8 @@ class Plan:
         scratch = x.new_empty(self.scratch_bytes // 4, dtype=torch.float32)
         if INTERPRETED:
             # The interpreter truncates to bfloat16, where a GPU rounds.
-            wide = out.float() if out.dtype == torch.bfloat16 else out
+            widens = out.dtype == torch.bfloat16 and isinstance(self.launches[-1].kernel, Kernel)
+            wide = out.float() if widens else out
             self._interpret((x, wide.fill_(math.nan), scratch.fill_(math.nan)))
             return out.copy_(wide)
         addresses = (x.data_ptr(), out.data_ptr(), scratch.data_ptr())

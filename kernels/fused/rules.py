@@ -1,28 +1,37 @@
 """Tile sizes from the geometry alone, so that nothing is timed or compiled while serving.
 
-They are reasoned from an H100's limits, and have not been timed. For each cycle one processor can
-do 4,096 float16 operations, but read only about 40 bytes from L2 and move 14 to or from DRAM. A
-tile of m x n does m n / (m + n) operations for each byte that it reads, so larger is better until
-its sums, m n / threads, crowd the 255 registers of a thread.
+The rules follow the fastest tiles of a sweep over drawn geometries on an H100. For each cycle one
+processor can do 4,096 float16 operations, but read only about 40 bytes from L2 and move 14 to or
+from DRAM. A tile of m x n does m n / (m + n) operations for each byte that it reads, so larger is
+better until its sums, m n / threads, crowd the 255 registers of a thread. A short sum does better
+in small tiles, several to a processor, so that one multiplies during another's epilogue.
 """
 
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..operands import HALF_TYPES, TransposedConv
 from .conv.geometry import Geometry
 from .launch import cdiv, power_of_two_from
 from .tuning import Launch, Tuning
 
 LONGEST_GEMM_STEP = 128
 _FLOPS_PER_STORED_BYTE = 180  # 40 bytes at 64 operations each, in the time of 14
-_LONG_SUM = 16  # steps, from which the epilogue is too short to need another program beside it
+_SHORT_SUM, _LONG_SUM = 4, 13  # steps
 ALL_REGISTERS = 255  # given no limit, the assembler picks a lower one and may spill to reach it
 REPACKING = {"num_warps": 8, "maxnreg": ALL_REGISTERS}  # whose loop keeps more addresses
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _WAVES = 8  # of programs, so that the last, partly empty one costs little
+_PRODUCTS_PER_STORED_FEATURE = 1000  # that take as long as writing it and reading it back
 _LONGEST_BAND = 32  # which keeps float32 sums accurate
 _LONGEST_EXACT_SUM, _SEGMENT = 16384, 8192  # in float32, truncation costs 6e-6 for each 8,192
+
+
+def reads_in_place(conv: TransposedConv) -> bool:
+    """Where one program reads each pixel once, packing would only triple the traffic."""
+    is_pointwise = (conv.kernel_size, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0))
+    return is_pointwise and conv.weight.dtype in HALF_TYPES and conv.out_channels <= 128
 
 
 def convolution(g: Geometry, itemsize: int, tuned: Tuning) -> tuple[Geometry, Launch]:
@@ -41,29 +50,27 @@ def convolution(g: Geometry, itemsize: int, tuned: Tuning) -> tuple[Geometry, La
 
 
 def _for_wide_tiles(g: Geometry, whole: int) -> tuple[Geometry, Launch]:
-    """Stores take two registers for each address, and so leave room for only 64 sums a thread."""
-    # Several programs to a processor, so that one multiplies during another's epilogue.
-    half, third = (whole // programs - _RESERVED_BYTES for programs in (2, 3))
+    half, quarter = (whole // programs - _RESERVED_BYTES for programs in (2, 4))
     if g.block_n <= 64:
         return _fitted(g, half, warps=4)
     is_long = g.steps >= _LONG_SUM
-    if not g.stores_pixels:
-        block_n = 256 if is_long and g.blocks % 2 == 0 else 128
-        return _fitted(dataclasses.replace(g, block_n=block_n), whole, warps=8)
-    if g.reduces_channels and g.blocks == 2:  # a softmax would multiply everything twice
-        return _fitted(dataclasses.replace(g, block_m=64, block_n=256), whole, warps=8)
-    if g.columns == 2 and not g.reduces_channels:  # one pixel to a thread saves registers
-        return _fitted(g, half, warps=8, maxnreg=128)
-    if is_long:
-        return _fitted(g, whole, warps=8)
-    registers = ALL_REGISTERS if g.reduces_channels else 168  # a third of a processor's
-    return _fitted(dataclasses.replace(g, block_m=64), third, warps=4, maxnreg=registers)
+    if g.reduces_channels and g.stores_pixels and g.blocks > 1:  # two blocks would multiply twice
+        block_n = 256 if g.blocks == 2 else 128
+        return _fitted(dataclasses.replace(g, block_m=64, block_n=block_n), whole, warps=8)
+    if is_long and g.blocks % 2 == 0:
+        return _fitted(dataclasses.replace(g, block_n=256), whole, warps=8)
+    if is_long and not g.stores_pixels:
+        return _fitted(dataclasses.replace(g, block_m=256), whole, warps=8)
+    if g.stores_pixels and g.steps <= _SHORT_SUM:
+        registers = ALL_REGISTERS if g.in_place else 128  # a quarter of a processor's
+        return _fitted(dataclasses.replace(g, block_m=64), quarter, warps=4, maxnreg=registers)
+    return _fitted(g, half, warps=8 if g.reduces_channels and g.stores_pixels else 4)
 
 
 def _fitted(
     g: Geometry, shared_bytes: int, warps: int, maxnreg: int = ALL_REGISTERS
 ) -> tuple[Geometry, Launch]:
-    stages = min(4, shared_bytes // _stage_bytes(g.block_m, g.block_n, g.block_k))
+    stages = min(3, shared_bytes // _stage_bytes(g.block_m, g.block_n, g.block_k))
     return g, {"num_warps": warps, "num_stages": stages, "maxnreg": maxnreg}
 
 
@@ -93,6 +100,7 @@ def packing(channels: int, folds: bool) -> dict[str, int]:
 
 class Gemm(NamedTuple):
     slot: int  # the features that a group is padded to
+    stores: bool  # whether the features go through memory, in which case nothing is padded
     segment: int  # the length of the partial sums, or 0 for one whole sum
     tiles: Sequence[Launch]  # all are compiled, and each batch size takes its quickest
 
@@ -100,13 +108,14 @@ class Gemm(NamedTuple):
 def gemm(group: int, in_features: int, is_split: bool, tuned: Tuning) -> Gemm:
     segment = _SEGMENT if is_split and in_features > _LONGEST_EXACT_SUM else 0
     slot = power_of_two_from(group)
-    if slot > 256:
-        slot, shapes = cdiv(group, 128) * 128, [(64, 128), (128, 128)]
+    padding = (slot / group - 1) * in_features * (3 if is_split else 1)
+    if stores := slot > 256 or padding > _PRODUCTS_PER_STORED_FEATURE:
+        slot, shapes = group, [(64, 64), (128, 128)]
     else:
         widest = (64 if tuned.wide_tiles else 32, 256)
         shapes = [(64, max(slot, 64)), (128, 128)] if slot <= 128 else [widest]
-        shapes += [(128, 256)] if tuned.wide_tiles and not segment else []
-    return Gemm(slot, segment, [_gemm_tile(m, n, tuned) for m, n in shapes])
+    shapes += [(128, 256)] if tuned.wide_tiles and not segment else []
+    return Gemm(slot, stores, segment, [_gemm_tile(m, n, tuned) for m, n in shapes])
 
 
 def _gemm_tile(m: int, n: int, tuned: Tuning) -> Launch:

@@ -17,7 +17,7 @@ def pack_weight(weight: Tensor, in_channels: int, out_channels: int) -> tuple[Te
 
     Also returns the factor that undoes the scale.
     """
-    scale = weight_scale(weight)
+    scale = weight_scale(weight := weight.float())
     packed = weight.new_zeros((*weight.shape[2:], in_channels, out_channels), dtype=torch.float16)
     packed[:, :, : weight.shape[0], : weight.shape[1]] = (weight * scale).permute(2, 3, 0, 1)
     return packed, 1 / scale.item()

@@ -17,6 +17,7 @@ using std::max;
 using std::min;
 
 struct uint4 { unsigned x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
@@ -76,7 +77,7 @@ template <class T>
 void store_if(int wanted, char* target, T value) {
   if (wanted) *aligned(reinterpret_cast<T*>(target)) = value;
 }
-inline void prefetch(const float*) {}
+inline void prefetch(const void*) {}
 inline float load_with_line(const float* pointer) { return *pointer; }
 inline void await_earlier_kernel() {}
 inline void count_up(int* counter) { ++*counter; }
@@ -89,6 +90,14 @@ inline unsigned to_halves(float first, float second) {
   const _Float16 pair[] = {static_cast<_Float16>(first), static_cast<_Float16>(second)};
   return std::bit_cast<unsigned>(pair);
 }
+inline unsigned to_bfloats(float first, float second) {
+  const auto rounded = [](float value) {
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + bits / 65536 % 2) / 65536;
+  };
+  return rounded(first) | rounded(second) << 16;
+}
+inline float from_half(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
 struct Signal {
   short arrivals, missing, ended;
   void expect(int count) { arrivals = missing = count, ended = 0; }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ..arithmetic import multiply
-from ..launch import Kernel, device_function
+from ..launch import Kernel, await_earlier_kernel, device_function
 
 
 class Tile(NamedTuple):
@@ -43,8 +43,9 @@ def _transposed_convolution(
     out_ptr: tl.tensor, unscale: tl.float32, multiplier: tl.float32,
     height: tl.int32, width: tl.int32, out_height: tl.int32, out_width: tl.int32,
     cells_w: tl.int32, band_rows: tl.int32, tiles: tl.int32,
-    G: tl.constexpr, EPILOGUE: tl.constexpr,
+    G: tl.constexpr, EPILOGUE: tl.constexpr, STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
     # The roles of a tile run together: they read the same pixels, and fill the same sectors.
     role, index = tl.program_id(0) % G.roles, tl.program_id(0) // G.roles
     phase, first_block = (
@@ -108,7 +109,10 @@ def convolve(tile: Tile, row: tl.tensor, block: tl.tensor, G: tl.constexpr) -> t
             taps_w = tl.where(step < ragged_steps, 1, taps_w)
         inside = _is_below(y - dy, tile.height) & _is_below(x + dx, tile.width) & (dx < taps_w)
         offsets = (dx - dy.to(tl.int64) * tile.width) * G.channels + channel
-        pixels = tl.load(pixel_ptrs + offsets, inside, 0.0)
+        if G.in_place:
+            pixels = _load_in_place(tile, place * G.block_k + k, G)
+        else:
+            pixels = tl.load(pixel_ptrs + offsets, inside, 0.0)
         acc = multiply(pixels, tl.load(weight_ptrs + step * (BLOCK_N * G.block_k)), acc)
         if G.ragged and G.kernel_w > G.stride_w and step == ragged_steps - 1:
             acc = _clear_short_phases(acc, G)
@@ -122,6 +126,16 @@ def convolve(tile: Tile, row: tl.tensor, block: tl.tensor, G: tl.constexpr) -> t
 
 
 @device_function
+def _load_in_place(tile: Tile, channel: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """From the (C, H, W) input, where the walkers are the pixels, in order."""
+    plane = (tile.height * tile.width).to(tl.uint32).to(tl.int64)
+    pixel = (tile.first_walker + tl.arange(0, G.block_m))[:, None]
+    channel = channel.to(tl.uint32).to(tl.int64)[None, :]
+    exists = (pixel < plane) & ((channel < G.channels) | (G.channels % G.block_k == 0))
+    return tl.load(tile.image_ptr + pixel + channel * plane, exists, 0.0)
+
+
+@device_function
 def _clear_short_phases(acc: tl.tensor, G: tl.constexpr) -> tl.tensor:
     """Those that lack the ragged column. Their weights there are zero, but 0 * NaN is not."""
     phase = tl.arange(0, G.block_n)[None, :] % G.columns
@@ -129,9 +143,9 @@ def _clear_short_phases(acc: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def locate_outputs(tile: Tile, G: tl.constexpr) -> tl.tuple:
-    """For each (walker, column), flat: its band, its output column, and whether that exists."""
-    index = tl.arange(0, G.block_m * G.columns)
+def locate_outputs(tile: Tile, G: tl.constexpr, EVERY: tl.constexpr) -> tl.tuple:
+    """For every so many (walker, column), flat: its band, its output column, and if that exists."""
+    index = tl.arange(0, G.block_m * G.columns // EVERY) * EVERY
     walker, phase = tile.first_walker + index // G.columns, index % G.columns
     x = tile.out_left + walker % tile.cells_w * G.stride_w + phase
     return walker // tile.cells_w, x, _is_below(x, tile.out_width) & (phase < G.stride_w)
@@ -142,20 +156,42 @@ def store_pixels(
     tile: Tile, out_ptr: tl.tensor, block: tl.tensor, values: tl.tensor, G: tl.constexpr
 ) -> None:
     """Put values shaped like those of `convolve` in their places in an (N, C, H, W) output."""
-    row, x, exists = locate_outputs(tile, G)
-    y = tile.out_top + row * G.stride_h
-    # Counted from the sample's first, or a loop over blocks would keep every offset in registers.
-    channel = block * G.block_c + tl.arange(0, G.block_c)[:, None]
-    mask = (exists & (y < tile.out_height))[None, :]
-    if G.out_channels % G.block_c != 0:
-        mask &= channel < G.out_channels
     plane = (tile.out_height * tile.out_width).to(tl.uint32).to(tl.int64)
     out_ptr += tile.sample * G.out_channels * plane
-    pixel, planes = tl.broadcast((y * tile.out_width + x)[None, :], channel * plane)
+    if G.stride_h * G.stride_w == 1:  # the walkers are the output's pixels, in order
+        if plane % 4 == 0:
+            first = tile.first_walker + tl.arange(0, G.block_m // 4) * 4
+            _store_runs(out_ptr, plane, block, first, first < plane, values, G)
+        else:
+            pixel = tile.first_walker + tl.arange(0, G.block_m)
+            _store_runs(out_ptr, plane, block, pixel, pixel < plane, values, G)
+    else:
+        row, x, exists = locate_outputs(tile, G, G.stored_together)
+        y = tile.out_top + row * G.stride_h
+        pixel, exists = y * tile.out_width + x, exists & (y < tile.out_height)
+        _store_runs(out_ptr, plane, block, pixel, exists, values, G)
+
+
+@device_function
+def _store_runs(
+    out_ptr: tl.tensor, plane: tl.tensor, block: tl.tensor, first: tl.tensor, exists: tl.tensor,
+    values: tl.tensor, G: tl.constexpr,
+) -> None:  # fmt: skip
+    """`first` has the first pixel of each run of neighbours, which is aligned to the run's size."""
+    RUN: tl.constexpr = G.block_m * G.columns // first.shape[0]
+    # Counted from the sample's first, or a loop over blocks would keep every offset in registers.
+    channel = block * G.block_c + tl.arange(0, G.block_c)[:, None]
+    mask = exists[None, :]
+    if G.out_channels % G.block_c != 0:
+        mask &= channel < G.out_channels
+    first, planes = tl.broadcast(first[None, :], channel * plane)
     values = tl.permute(values.to(out_ptr.dtype.element_ty), [1, 0, 2])
     # Flat, or the compiler could as well give a warp 32 channels of one pixel.
-    mask = tl.ravel(tl.broadcast_to(mask, pixel.shape))
-    tl.store(out_ptr + tl.ravel(pixel) + tl.ravel(planes), tl.ravel(values), mask)
+    offsets, mask = tl.ravel(first) + tl.ravel(planes), tl.ravel(tl.broadcast_to(mask, first.shape))
+    if RUN > 1:
+        offsets = tl.multiple_of(offsets, RUN)[:, None] + tl.arange(0, RUN)[None, :]
+        mask = mask[:, None]
+    tl.store(out_ptr + offsets, tl.reshape(values, offsets.shape), mask)
 
 
 @device_function

@@ -1,5 +1,6 @@
 """All that the core knows when it is compiled. Sizes of the input are not part of it."""
 
+import math
 from dataclasses import dataclass
 
 from ..launch import cdiv
@@ -23,6 +24,7 @@ class Geometry:
     scaled: bool  # whether the packed samples have scales to undo
     reduces_channels: bool  # if so, one program goes through every block of output channels
     stores_pixels: bool  # if not, a program goes down a band of rows
+    in_place: bool = False  # whether it reads the input itself, and nothing is packed
 
     # A tile is `block_m` cells by `block_n` pairs of an output channel and a column phase.
     block_m: int = 0
@@ -53,6 +55,11 @@ class Geometry:
         return self.columns > 1 and self.kernel_w % self.stride_w != 0
 
     @property
+    def stored_together(self) -> int:
+        """Neighbours in a row that are aligned, and all exist or none, whatever the width."""
+        return math.gcd(self.columns, self.stride_w, self.kernel_w, self.padding_w)
+
+    @property
     def steps(self) -> int:
         """Of `block_k` products each, in the phase with the most taps."""
         column = cdiv(self.kernel_h, self.stride_h) * self.channels
@@ -63,7 +70,7 @@ class Geometry:
     def cache_key(self) -> str:
         """For Triton's cache on disk, which would not notice a change to the properties above."""
         derived = (self.block_c, self.blocks, self.column_groups, self.roles, self.ragged)
-        return repr((self, *derived, self.steps))
+        return repr((self, *derived, self.stored_together, self.steps))
 
     def cells(self, out_height: int, out_width: int) -> tuple[int, int]:
         before = self.padding_w % self.stride_w if self.columns > 1 else 0

@@ -43,7 +43,7 @@ class Layer:
         self, conv: TransposedConv, shift: Tensor, epilogue: Epilogue, tuned: Tuning
     ) -> None:
         self._conv, self._epilogue, self._tuned = conv, epilogue, tuned
-        self._format = packing.Format.of(conv)
+        self._format, in_place = packing.Format.of(conv), rules.reads_in_place(conv)
         weight, self._unscale = conv.weight, 1.0
         if self._format.scaled:
             scale = weight_scale(weight.float())
@@ -52,12 +52,12 @@ class Layer:
         kernel_h, kernel_w = conv.kernel_size[-2:]
         (stride_h, stride_w), (padding_h, padding_w) = conv.stride[-2:], conv.padding[-2:]
         untiled = Geometry(
-            len(weight), conv.out_channels,
+            conv.in_channels if in_place else len(weight), conv.out_channels,
             kernel_h, kernel_w, stride_h, stride_w, padding_h, padding_w,
-            self._format.scaled, epilogue.reduces_channels, epilogue.stores_pixels,
+            self._format.scaled, epilogue.reduces_channels, epilogue.stores_pixels, in_place,
         )  # fmt: skip
         self.geometry, self._options = rules.convolution(untiled, conv.weight.itemsize, tuned)
-        self._weight = _in_steps(weight, self.geometry)
+        self._weight = _in_steps(weight[: untiled.channels], self.geometry)
         channels = self.geometry.blocks * self.geometry.block_c
         self._shift = pad_channels(shift, channels, epilogue.spare_channels)
 
@@ -66,7 +66,7 @@ class Layer:
         g = self.geometry
         rows, columns = g.cells(*self._conv.output_size(plan.input.shape[2:])[-2:])
         programs = plan.input.shape[0] * g.roles * rows * columns // g.block_m
-        return 1 if g.stores_pixels else rules.band_rows(rows, programs, self._tuned)
+        return 1 if g.stores_pixels or g.in_place else rules.band_rows(rows, programs, self._tuned)
 
     def launch(self, plan: Plan, out: Buffer, multiplier: float = 1.0) -> None:
         g, (batch, _, *size) = self.geometry, plan.input.shape
@@ -76,7 +76,10 @@ class Layer:
         plan.require_32_bit_counts(rows * columns, stored, out_height, out_width, *size)
         band_rows = self.band_rows(plan)
         tiles = cdiv(cdiv(rows, band_rows) * columns, g.block_m)
-        packed = packing.pack_input(plan, self._format)
+        if g.in_place:  # with no scales to read, any buffer will do for them
+            packed = packing.Packed(plan.input, plan.input, 1.0)
+        else:
+            packed = packing.pack_input(plan, self._format)
         unscale = self._unscale / (out_depth[0] * packed.slice_scale if out_depth else 1)
         plan.launch(
             core._transposed_convolution, batch * tiles * g.roles,

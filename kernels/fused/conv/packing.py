@@ -18,7 +18,7 @@ from ...means import sum_scale
 from ...operands import HALF_TYPES, TransposedConv
 from .. import rules
 from ..arithmetic import finite_magnitude, invert_power_of_two, scale_into_binade
-from ..launch import Kernel, cdiv, device_function
+from ..launch import Kernel, await_earlier_kernel, cdiv, device_function
 from ..plan import Buffer, Plan
 from .depth import sum_for_tap, sum_interior
 
@@ -165,8 +165,9 @@ def _pack_with_guess(
 def _repack_wrong_guesses(
     x_ptr: tl.tensor, packed_ptr: tl.tensor, peaks_ptr: tl.tensor, unscale_ptr: tl.tensor,
     slice_scale: tl.float32, depth: tl.int32, pixels: tl.int64, tiles: tl.int32, helpers: tl.int32,
-    F: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    F: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
     pixels = pixels.to(tl.int64)
     sample, helper = (tl.program_id(0) // helpers).to(tl.int64), tl.program_id(0) % helpers
     scale = _guess_scale(x_ptr, sample, F.channels * pixels * depth, slice_scale, depth)

@@ -7,12 +7,13 @@ the second has finished. So they have one each, except where the tuning has SHAR
 
 import triton.language as tl
 
-from ..arithmetic import INF, min_keeping_nan
-from ..launch import Kernel, cdiv, device_function
+from ..arithmetic import INF, invert_power_of_two, min_keeping_nan
+from ..launch import Kernel, await_earlier_kernel, cdiv, device_function
 from ..plan import Plan
 from ..tuning import Launch
-from .halves import LOW_SCALE, Rows
+from .halves import LOW_SCALE, split
 from .layer import Layer
+from .rows import Rows
 from .screen import Candidates
 from .tile import affine_terms, locate, lower_minima, normalise
 
@@ -26,7 +27,7 @@ def multiply_whole(
     rows = plan.input.shape[0]
     plan.launch(
         _multiply_norm_min, cdiv(rows, launch["BLOCK_M"]) * cdiv(layer.features, launch["BLOCK_N"]),
-        x.halves, x.unscale, layer.halves, layer.per_feature, x.minima,
+        x.values, x.unscale, layer.halves, layer.per_feature, x.minima,
         candidates.crowded if candidates else x.minima, layer.eps, rows,
         **layer.sizes, ONLY_CROWDED=candidates is not None, **launch,
     )  # fmt: skip
@@ -37,9 +38,9 @@ def redo(plan: Plan, x: Rows, layer: Layer, candidates: Candidates) -> None:
     launch["BLOCK_K"] = max(32, launch["BLOCK_K"] * 16 // layer.unit)
     plan.launch(
         _redo_units, min(candidates.chunks.shape[0], _REDO_PROGRAMS * layer.tuned.processors),
-        x.halves, x.unscale, layer.halves, layer.per_feature, x.minima,
+        plan.input, x.unscale, layer.halves, layer.per_feature, x.minima,
         candidates.counts, candidates.rows, candidates.chunks, layer.eps, plan.input.shape[0],
-        **layer.sizes, UNIT=layer.unit, **launch,
+        **layer.sizes, COLUMNS=plan.input.shape[1], UNIT=layer.unit, **launch,
     )  # fmt: skip
 
 
@@ -62,8 +63,9 @@ def _multiply_norm_min(
     minima_ptr: tl.tensor, crowded_ptr: tl.tensor, eps: tl.float32, rows: tl.int32,
     N: tl.constexpr, PADDED_N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
     ONLY_CROWDED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SHARES_ACCUMULATOR: tl.constexpr,
+    SHARES_ACCUMULATOR: tl.constexpr, STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
     tile_m, tile_n = locate(rows, N, BLOCK_M, BLOCK_N)
     row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     mask_m = row < rows
@@ -81,8 +83,8 @@ def _multiply_norm_min(
     cross = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     other_cross = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for start in range(0, K, BLOCK_K):
-        x_high = tl.load(x_ptrs + start, mask_m[:, None], 0.0)
-        x_low = tl.load(x_ptrs + K + start, mask_m[:, None], 0.0)
+        x_high = tl.load(x_ptrs + start, wanted[:, None], 0.0)
+        x_low = tl.load(x_ptrs + K + start, wanted[:, None], 0.0)
         weight_high = tl.load(weight_ptrs + start)
         weight_low = tl.load(weight_ptrs + K + start)
         main = tl.dot(x_high, weight_high, main)
@@ -104,11 +106,12 @@ def _redo_units(
     minima_ptr: tl.tensor, counts_ptr: tl.tensor, lists_ptr: tl.tensor, chunks_ptr: tl.tensor,
     eps: tl.float32, rows: tl.int32,
     N: tl.constexpr, PADDED_N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-    UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    COLUMNS: tl.constexpr, UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each half of a row or of a feature is a row or a column of its own in one small product."""
+    """Each half of a feature is a column of its own. The few rows are split as they are read."""
+    await_earlier_kernel(STARTS_EARLY)
     k = tl.arange(0, BLOCK_K)
-    half = tl.arange(0, 2 * BLOCK_M)
     for chunk in range(
         tl.program_id(0), tl.load(counts_ptr + tl.cdiv(N, UNIT)), tl.num_programs(0)
     ):
@@ -119,20 +122,21 @@ def _redo_units(
         count, list_ptr = tl.load(counts_ptr + unit), lists_ptr + unit * rows
         half_column = 2 * unit * UNIT + tl.arange(0, 2 * UNIT)
         weight_ptrs = weight_ptr + half_column[None, :] * K + k[:, None]
-        listed = first + half // 2 < count
-        half_row = 2 * tl.load(list_ptr + first + half // 2, listed, 0).to(tl.int64) + half % 2
-        x_ptrs = x_ptr + half_row[:, None] * K + k[None, :]
-        acc = tl.zeros([2 * BLOCK_M, 2 * UNIT], tl.float32)
-        for start in range(0, K, BLOCK_K):
-            x = tl.load(x_ptrs + start, listed[:, None], 0.0)
-            acc = tl.dot(x, tl.load(weight_ptrs + start), acc)
-        by_half = tl.permute(tl.reshape(acc, [BLOCK_M, 2, UNIT, 2]), [0, 2, 3, 1])
-        with_x_high, with_x_low = tl.split(by_half)
-        main, cross = tl.split(with_x_high)
-        product = main + (cross + tl.split(with_x_low)[0]) * (1 / LOW_SCALE)
-
         place = first + tl.arange(0, BLOCK_M)
-        row = tl.load(list_ptr + place, place < count, 0)
-        column, unscale = unit * UNIT + tl.arange(0, UNIT), tl.load(unscale_ptr + row)
+        listed = place < count
+        row = tl.load(list_ptr + place, listed, 0)
+        unscale = tl.load(unscale_ptr + row)
+        scale = invert_power_of_two(unscale)[:, None]
+        x_ptrs = x_ptr + row.to(tl.int64)[:, None] * COLUMNS + k[None, :]
+        with_high = tl.zeros([BLOCK_M, 2 * UNIT], tl.float32)
+        with_low = tl.zeros([BLOCK_M, 2 * UNIT], tl.float32)
+        for start in range(0, K, BLOCK_K):
+            exists = listed[:, None] & (start + k < COLUMNS)[None, :]
+            high, low = split(tl.load(x_ptrs + start, exists, 0.0) * scale)
+            weight = tl.load(weight_ptrs + start)
+            with_high, with_low = tl.dot(high, weight, with_high), tl.dot(low, weight, with_low)
+        main, cross = tl.split(tl.reshape(with_high, [BLOCK_M, UNIT, 2]))
+        cross += tl.split(tl.reshape(with_low, [BLOCK_M, UNIT, 2]))[0]
+        product, column = main + cross * (1 / LOW_SCALE), unit * UNIT + tl.arange(0, UNIT)
         minima = _minima(product, unscale, per_feature_ptr, column, eps, N, PADDED_N, GROUP)
-        lower_minima(minima_ptr + row, minima, place < count)
+        lower_minima(minima_ptr + row, minima, listed)

@@ -9,17 +9,19 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..arithmetic import INF, min_keeping_nan
-from ..launch import Kernel, cdiv, power_of_two_from
+from ..arithmetic import INF, invert_power_of_two, min_keeping_nan
+from ..launch import Kernel, await_earlier_kernel, cdiv, power_of_two_from
 from ..plan import Buffer, Plan
-from .halves import Rows
+from .centring import centre_rows
 from .layer import Layer
-from .tile import affine_terms, locate, normalise
+from .rows import Rows, split_row
+from .tile import affine_terms, features_by_thread, in_feature_order, locate, normalise
 
 # Past this share of a row's units, the whole product costs less than redoing them one by one.
 _CROWDED_SHARE = 1 / 5
 _NEVER_CROWDED = 4
 _MOST_UNITS_A_STEP = 1024
+_COLUMNS_A_STEP = tl.constexpr(2048)
 
 
 class Candidates(NamedTuple):
@@ -37,6 +39,8 @@ def error_terms(norms: Tensor, group: int, truncation: float) -> Tensor:
 
 
 def screen(plan: Plan, x: Rows, layer: Layer, terms: Tensor) -> Candidates:
+    """Fills in `x`, with the values of only the crowded rows."""
+    centred = centre_rows(plan, x)
     rows, units, launch = plan.input.shape[0], layer.units, layer.tuned.gemm_screen
     tiles_n = cdiv(layer.features, launch["BLOCK_N"])
     lower, upper = plan.scratch(rows, units), plan.scratch(rows, tiles_n)
@@ -45,12 +49,13 @@ def screen(plan: Plan, x: Rows, layer: Layer, terms: Tensor) -> Candidates:
     found = Candidates(*(plan.scratch(*shape, dtype=torch.int32) for shape in shapes))
     plan.launch(
         _bound_minima, cdiv(rows, launch["BLOCK_M"]) * tiles_n,
-        x.centred, x.unscale, x.means, x.norms, layer.halves, layer.per_feature, terms,
+        *centred, x.unscale, layer.halves, layer.per_feature, terms,
         lower, upper, found.counts, layer.eps, rows,
         **layer.sizes, UNIT=layer.unit, **launch,
     )  # fmt: skip
     plan.launch(
-        _select, rows, lower, upper, *found, rows,
+        _select, rows, lower, upper, *found, plan.input, x.values, x.unscale, rows,
+        COLUMNS=plan.input.shape[1], K=layer.sizes["K"],
         UNITS=units, TILES=tiles_n, MOST=max(_NEVER_CROWDED, int(units * _CROWDED_SHARE)),
         CHUNK=chunk, BLOCK=min(power_of_two_from(units), _MOST_UNITS_A_STEP),
     )  # fmt: skip
@@ -59,26 +64,29 @@ def screen(plan: Plan, x: Rows, layer: Layer, terms: Tensor) -> Candidates:
 
 @Kernel
 def _bound_minima(
-    x_ptr: tl.tensor, unscale_ptr: tl.tensor, means_ptr: tl.tensor, norms_ptr: tl.tensor,
+    x_ptr: tl.tensor, means_ptr: tl.tensor, norms_ptr: tl.tensor, unscale_ptr: tl.tensor,
     weight_ptr: tl.tensor, per_feature_ptr: tl.tensor, terms_ptr: tl.tensor,
     lower_ptr: tl.tensor, upper_ptr: tl.tensor, counts_ptr: tl.tensor,
     eps: tl.float32, rows: tl.int32,
     N: tl.constexpr, PADDED_N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
     UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
     tile_m, tile_n = locate(rows, N, BLOCK_M, BLOCK_N)
     # Spare rows repeat the last, which spares the loop a mask.
     row = tl.minimum(tile_m * BLOCK_M + tl.arange(0, BLOCK_M), rows - 1).to(tl.int64)
     column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)
     x_ptrs = x_ptr + row[:, None] * K + k[None, :]
-    weight_ptrs = weight_ptr + column.to(tl.int64)[None, :] * (2 * K) + k[:, None]
+    multiplied = tile_n * BLOCK_N + features_by_thread(BLOCK_N)
+    weight_ptrs = weight_ptr + multiplied.to(tl.int64)[None, :] * (2 * K) + k[:, None]
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for start in range(0, K, BLOCK_K):
         acc = tl.dot(tl.load(x_ptrs + start), tl.load(weight_ptrs + start), acc)
 
     unscale, sums = tl.load(unscale_ptr + row), tl.load(per_feature_ptr + 4 * PADDED_N + column)
-    acc = 2 * acc + tl.load(means_ptr + row)[:, None] * sums[None, :]
+    acc = 2 * in_feature_order(acc) + tl.load(means_ptr + row)[:, None] * sums[None, :]
     normalised, inverse = normalise(
         acc, unscale, per_feature_ptr + column, eps, PADDED_N, GROUP, ANY_RANGE=False
     )
@@ -114,9 +122,11 @@ def _bound_minima(
 def _select(
     lower_ptr: tl.tensor, upper_ptr: tl.tensor,
     counts_ptr: tl.tensor, lists_ptr: tl.tensor, chunks_ptr: tl.tensor, crowded_ptr: tl.tensor,
-    rows: tl.int32, UNITS: tl.constexpr, TILES: tl.constexpr, MOST: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+    x_ptr: tl.tensor, halves_ptr: tl.tensor, unscale_ptr: tl.tensor, rows: tl.int32,
+    COLUMNS: tl.constexpr, K: tl.constexpr, UNITS: tl.constexpr, TILES: tl.constexpr,
+    MOST: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, STARTS_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernel(STARTS_EARLY)
     row = tl.program_id(0).to(tl.int64)
     index = tl.arange(0, BLOCK)
     ceiling = tl.full([], INF, tl.float32)
@@ -140,3 +150,6 @@ def _select(
             else:
                 count += tl.sum(stays.to(tl.int32))
     tl.store(crowded_ptr + row, (count > MOST).to(tl.int32))
+    if count > MOST:
+        scale = invert_power_of_two(tl.load(unscale_ptr + row))
+        split_row(x_ptr, halves_ptr, row, scale, COLUMNS, K, _COLUMNS_A_STEP)

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from ..arithmetic import finite_magnitude, scale_into_binade
+from ..arithmetic import scale_into_binade
 from ..launch import device_function
 
 _ROW_TILES_PER_GROUP = tl.constexpr(8)
@@ -20,6 +20,30 @@ def locate(
 
 
 @device_function
+def features_by_thread(BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Which of a tile's features to multiply in each column, for `in_feature_order` to undo.
+
+    A tensor core gives a thread two columns of every eight. With neighbouring features in those,
+    a group's sums need few shuffles between threads, or none.
+    """
+    column = tl.arange(0, BLOCK_N)
+    return column % 8 // 2 * (BLOCK_N // 4) + column // 8 * 2 + column % 2
+
+
+@device_function
+def in_feature_order(product: tl.tensor) -> tl.tensor:
+    """Moves no data: only the compiler's idea of which thread has which column changes."""
+    by_thread = tl.reshape(product, [product.shape[0], product.shape[1] // 8, 4, 2])
+    return tl.reshape(tl.permute(by_thread, [0, 2, 1, 3]), product.shape)
+
+
+@device_function
+def safe_to_square(peak: tl.tensor) -> tl.tensor:
+    """A power of two, which is below 1 only for values so large that eps counts for nothing."""
+    return tl.minimum(scale_into_binade(peak, 56), 1.0)
+
+
+@device_function
 def normalise(
     product: tl.tensor, unscale: tl.tensor, per_feature_ptr: tl.tensor, eps: tl.tensor,
     PADDED_N: tl.constexpr, GROUP: tl.constexpr, ANY_RANGE: tl.constexpr,
@@ -33,8 +57,7 @@ def normalise(
     groups = tl.reshape(features, [product.shape[0], product.shape[1] // GROUP, GROUP])
     if ANY_RANGE:
         centred = groups - tl.sum(groups * (1 / GROUP), 2, keep_dims=True)
-        peak = tl.max(finite_magnitude(centred), 2, keep_dims=True)
-        centred *= tl.minimum(scale_into_binade(peak, 56), 1.0)  # where eps counts for nothing
+        centred *= safe_to_square(tl.max(tl.abs(centred), 2, keep_dims=True))
     else:
         centred = groups - tl.sum(groups, 2, keep_dims=True) * (1 / GROUP)
     inverse = tl.rsqrt(tl.sum(centred * centred, 2, keep_dims=True) * (1 / GROUP) + eps)

@@ -4,7 +4,7 @@
 // a fixed distance along the line. A "strip" is a stretch of it in shared memory, as
 // [channel / 8][cell][channel % 8], which the tensor cores read at each tap's offset.
 #pragma once
-#include "ptx.cuh"
+#include "elements.cuh"
 
 using i64 = long long;
 
@@ -25,10 +25,10 @@ struct Layer {
   // By the first `threads` of the block.
   DEVICE void load(const char* weight_source, const float* shift_source, int count, int threads) {
     if (threadIdx.x == 0) {
-      copied.expect(1);
+      copied.expect(2);
+      copied.arrive_after_copying(shifts, shift_source, count * sizeof(float));
       copied.arrive_after_copying(weights, weight_source, kBytes);
     }
-    if (threadIdx.x < count) shifts[threadIdx.x] = shift_source[threadIdx.x];
     barrier(0, threads);
   }
 
@@ -36,14 +36,18 @@ struct Layer {
 };
 
 // kCount channels of one pixel, from `first` on, `plane` values apart.
-template <int kCount, bool kPastL1 = false>
-DEVICE void load_channels(float* values, const float* pixel, i64 plane, int first, bool inside) {
+template <int kCount, bool kPastL1 = false, class Bits>
+DEVICE void load_channels(float* values, const Bits* pixel, i64 plane, int first, bool inside) {
   pixel += first * plane;
+  Bits loaded[kCount];  // widened afterwards, so that all are in flight at once
 #pragma unroll
   for (int i = 0; i < kCount; ++i, pixel += plane) {
     const bool exists = inside && (CHANNELS == 2 * kCount || first + i < CHANNELS);
-    values[i] = !exists ? 0.0f : kPastL1 ? load_with_line(pixel) : __ldg(pixel);
+    if constexpr (kPastL1) loaded[i] = exists ? load_with_line(pixel) : 0;
+    else loaded[i] = exists ? __ldg(pixel) : 0;
   }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = ELEMENT::widen(loaded[i]);
 }
 
 // The bits of the largest finite magnitude in a warp.

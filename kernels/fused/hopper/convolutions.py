@@ -20,10 +20,11 @@ _CLAMP_GELU = CudaKernel("convt2d_clamp_gelu")
 _MEAN_SOFTMAX = CudaKernel("convt3d_mean_softmax")
 _STRIP_CELLS = 64
 _CLAMP_TILE_CELLS = 120
-_ALIGNED_PAIRS = 8  # of floats, in the 64 bytes that four threads store
+_ALIGNED_PAIRS = 8  # that four threads store together
 _CLEARED = tl.constexpr(1024)
 _PLANE_CHANNELS = 16
 _LEAST_REAL_SHARE = 1 / 4
+_ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "Bfloat16"}
 
 
 def takes_min_sum(conv: TransposedConv, tuned: Tuning) -> bool:
@@ -38,17 +39,13 @@ def takes_clamp_gelu(conv: TransposedConv, tuned: Tuning) -> bool:
 def takes_mean_softmax(conv: TransposedConv, tuned: Tuning) -> bool:
     fits = (conv.kernel_size, conv.stride, conv.padding) == ((3, 3, 3), (1, 1, 1), (1, 1, 1))
     fits &= conv.in_channels <= _PLANE_CHANNELS and conv.out_channels <= 64
-    return fits and _is_offered(conv, tuned)
-
-
-def _is_offered(conv: TransposedConv, tuned: Tuning) -> bool:
-    return bool(tuned.strips) and conv.weight.dtype == torch.float32
+    return fits and bool(tuned.strips) and conv.weight.dtype == torch.float32
 
 
 def _is_worthwhile(conv: TransposedConv, tuned: Tuning) -> bool:
     """The 2-D kernels multiply 64 x 128 channels at a time, however few of them are real."""
     real = conv.in_channels * conv.out_channels / (64 * 128 * cdiv(conv.out_channels, 128))
-    return _is_offered(conv, tuned) and conv.in_channels <= 64 and real > _LEAST_REAL_SHARE
+    return bool(tuned.strips) and conv.in_channels <= 64 and real > _LEAST_REAL_SHARE
 
 
 def _require_32_bit_planes(plan: Plan) -> None:
@@ -64,7 +61,7 @@ def _like_a_strip(taps: Tensor) -> Tensor:
 def sum_minima(conv: TransposedConv, tuned: Tuning) -> Callable[[Plan], Buffer]:
     """The plan gets (batch, input rows, output columns and two spare) sums."""
     weight, unscale = pack_weight(conv.weight, 64, 128)
-    weight, bias = _like_a_strip(weight), pad_channels(conv.bias, 128, math.inf)
+    weight, bias = _like_a_strip(weight), pad_channels(conv.bias.float(), 128, math.inf)
 
     def describe(plan: Plan) -> Buffer:
         _require_32_bit_planes(plan)
@@ -75,7 +72,7 @@ def sum_minima(conv: TransposedConv, tuned: Tuning) -> Callable[[Plan], Buffer]:
             _MIN_SUM, min(tiles, tuned.processors),
             plan.input, weight, bias, sums,
             unscale, tiles, height, width, conv.output_size((height, width))[0],
-            CHANNELS=channels, **tuned.strips,
+            ELEMENT=_ELEMENTS[conv.weight.dtype], CHANNELS=channels, **tuned.strips,
         )  # fmt: skip
         return sums
 
@@ -104,7 +101,7 @@ def clamp_gelu(
             plan.input, _counters(plan, roles), weight, shift, out,
             unscale, log2_multiplier, tiles, height, width, pitch,
             CHANNELS=channels, OUT_CHANNELS=conv.out_channels, NEGATE=int(multiplier < 0),
-            **tuned.clamp_gelu_strips,
+            ELEMENT=_ELEMENTS[conv.weight.dtype], **tuned.clamp_gelu_strips,
         )  # fmt: skip
 
     return describe
@@ -130,7 +127,7 @@ def mean_softmax(
             _MEAN_SOFTMAX, min(tiles, tuned.processors),
             plan.input, between, counts, weight, shift, out,
             unscale / (depth * scale), scale, multiplier, tiles, depth, height, width,
-            CHANNELS=channels, OUT_CHANNELS=out_channels, **launch,
+            ELEMENT="Float32", CHANNELS=channels, OUT_CHANNELS=out_channels, **launch,
         )  # fmt: skip
 
     return describe

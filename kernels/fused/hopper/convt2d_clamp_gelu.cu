@@ -1,10 +1,10 @@
-// A cell of the (H + 1) x (W + 1) grid makes two output rows of one "pair" of floats each.
+// A cell of the (H + 1) x (W + 1) grid makes two output rows of one "pair" of values each.
 //
 // Two warpgroups convert strips, and two take turns at the tensor cores, one for each output row.
 // The weights are the left operand, so a thread gets two neighbouring pairs, and four threads store
-// 64 bytes straight from their sums. A store of part of a sector is slow. So a product takes only
+// 8 pairs straight from their sums. A store of part of a sector is slow. So a product takes only
 // channels that are 4 apart, whose planes are aligned alike, and starts at the cell that puts its
-// stores on 64-byte bounds. Rows keep that alignment, as `pitch` is 2 * (W + 1) modulo 8.
+// stores on bounds of 8 pairs. Rows keep that alignment, as `pitch` is 2 * (W + 1) modulo 8.
 //
 // A sector at a row's end may still get its parts from two blocks. They merge only if both reach L2
 // before it is evicted, so tiles come from an atomic counter, which keeps neighbours close in time.
@@ -19,12 +19,15 @@ constexpr int kTapBytes = 64 * 64 * 2;                  // 64 inputs, for 32 cha
 constexpr int kRoles = (OUT_CHANNELS + 127) / 128 * 2;  // a block has 2 channels of every 4
 static_assert(kThreads == kLoaders + 2 * 128);
 
+using Pair = decltype(ELEMENT::pack(0, 0));
+constexpr int kPlacesPerByte = 8 / sizeof(Pair);
+
 enum Barrier { kAgreed = 1, kTurn };  // a turn for each row
 enum Store { kBothPairs = 1, kFirstPair = 2, kSecondPair = 4 };
 
 struct Stage {
   alignas(128) uint4 strip[8][kStripCells];
-  unsigned places[kWindow];  // for a cell and the one before it: bytes from `origin`, plus a Store
+  unsigned places[kWindow];  // for a cell and the one before it: 8 x pairs from `origin`, + a Store
   i64 origin;                // in pairs, for channel 0 and the upper output row
   float unscale;
   int next_tile;
@@ -71,8 +74,8 @@ DEVICE float activate(float v, float log2_multiplier) {
 }
 
 // A thread converts one cell. Returns the block's next tile.
-DEVICE int fill_stage(Shared& shared, int step, const float* x, const Image& image, unsigned tile,
-                      int* counter) {
+DEVICE int fill_stage(Shared& shared, int step, const Element* x, const Image& image,
+                      unsigned tile, int* counter) {
   const int drawn = threadIdx.x == 0 ? atomicAdd(counter, 1) : 0;
   const auto [height, width, pitch] = image;
   const i64 sample = tile / image.tiles(), plane = height * width;
@@ -106,7 +109,7 @@ DEVICE int fill_stage(Shared& shared, int step, const float* x, const Image& ima
                       : column <= width      ? kBothPairs
                       : column == width + 1  ? kFirstPair
                                              : 0;
-    stage.places[place] = (image.pair_of(cell) - origin) * sizeof(float2) + store;
+    stage.places[place] = (image.pair_of(cell) - origin) * 8 + store;
   }
   if (threadIdx.x == 0) {
     stage.origin = sample * OUT_CHANNELS * image.plane_pairs() + origin - 1;
@@ -133,8 +136,8 @@ DEVICE void multiply_taps(float (&sums)[kTileCells / 2], const char* weights, co
 }
 
 KERNEL(kThreads)
-convt2d_clamp_gelu(const float* __restrict__ x, int* counters, const char* weights,
-                   const float* shifts, float2* __restrict__ out, float weight_unscale,
+convt2d_clamp_gelu(const Element* __restrict__ x, int* counters, const char* weights,
+                   const float* shifts, Pair* __restrict__ out, float weight_unscale,
                    float log2_multiplier, int tiles, int height, int width, int pitch) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   auto& layer = shared.layer;
@@ -161,12 +164,12 @@ convt2d_clamp_gelu(const float* __restrict__ x, int* counters, const char* weigh
   layer.await_weights();
   const i64 plane = image.plane_pairs();
   const int channel = role / 2 * 128 + threadIdx.x % 128 / 4 * 4 + role % 2 * 2;
-  float2* const own = out + channel * plane + row * image.row_pairs();
+  Pair* const own = out + channel * plane + row * image.row_pairs();
 
   for (int tile = first_tile, step = 0; tile < tiles; ++step) {
     stage.full.await(step);
     const float unscale = weight_unscale * stage.unscale;
-    float2* target = own + stage.origin;
+    Pair* target = own + stage.origin;
     tile = stage.next_tile;
 #pragma unroll 1  // or the compiler would keep two sets of sums, and spill
     for (int part = 0; part < 2; ++part, target += plane) {
@@ -192,10 +195,12 @@ convt2d_clamp_gelu(const float* __restrict__ x, int* counters, const char* weigh
           return activate(sums[4 * j + i] * unscale + shift, log2_multiplier);
         };
         const float4 pairs = {result(0), result(2), result(1), result(3)};
-        char* const place = reinterpret_cast<char*>(target) + places[j];
-        store_if(places[j] & kBothPairs, place - kBothPairs, pairs);
-        store_if(places[j] & kFirstPair, place - kFirstPair, float2{pairs.x, pairs.y});
-        store_if(places[j] & kSecondPair, place - kSecondPair + 8, float2{pairs.z, pairs.w});
+        char* const place = reinterpret_cast<char*>(target) + places[j] / kPlacesPerByte;
+        const auto to = [&](Store store) { return place - store / kPlacesPerByte; };
+        store_if(places[j] & kBothPairs, to(kBothPairs), ELEMENT::pack(pairs));
+        store_if(places[j] & kFirstPair, to(kFirstPair), ELEMENT::pack(pairs.x, pairs.y));
+        store_if(places[j] & kSecondPair, to(kSecondPair) + sizeof(Pair),
+                 ELEMENT::pack(pairs.z, pairs.w));
       }
     }
   }

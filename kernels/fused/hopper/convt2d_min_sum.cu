@@ -14,7 +14,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // The thread's `cell` and the one below it.
-DEVICE float load_two_rows(const Thread& me, Shared& shared, const float* image, unsigned cell,
+DEVICE float load_two_rows(const Thread& me, Shared& shared, const Element* image, unsigned cell,
                            int height, int width) {
   const int y = cell / (width + 1u), x = cell - y * (width + 1);
   float values[64];
@@ -27,7 +27,7 @@ DEVICE float load_two_rows(const Thread& me, Shared& shared, const float* image,
 }
 
 KERNEL(kThreads)
-convt2d_min_sum(const float* __restrict__ x, const char* weights, const float* bias,
+convt2d_min_sum(const Element* __restrict__ x, const char* weights, const float* bias,
                 float* __restrict__ out, float weight_unscale, int tiles, int height, int width,
                 int out_height) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
@@ -49,7 +49,7 @@ convt2d_min_sum(const float* __restrict__ x, const char* weights, const float* b
     if (const int next = tile + GROUPS * gridDim.x; next < tiles) {
       const int start = next % sample_tiles * kTileCells, plane = height * width;
       const int pixel = min(start - start / pitch + me.cell / 8 * 8, plane - 1);
-      const float* image = x + i64{next / sample_tiles} * CHANNELS * plane;
+      const Element* image = x + i64{next / sample_tiles} * CHANNELS * plane;
 #pragma unroll
       for (int i = 0, channel = me.cell % 8 + 8 * me.half; i < 4; ++i, channel += 16) {
         if (channel < CHANNELS) prefetch(image + i64{channel} * plane + pixel);
@@ -58,7 +58,11 @@ convt2d_min_sum(const float* __restrict__ x, const char* weights, const float* b
     // Four lanes share two cells, and each keeps one output column of one.
     const int own_h = me.lane / 2 % 2, own_px = me.lane % 2;
     const int place = me.product_cell() + 8 * own_h, cell = first + place;
-    float total = 0;
+    float total = 0, shifts[32];  // in registers, since the products keep shared memory busy
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      shifts[i] = shared.layer.shifts[me.product_output() + i / 2 * 8 + i % 2];
+    }
 #pragma unroll 1  // or the compiler would keep two sets of sums, and spill
     for (int phase = 0; phase < 4; ++phase) {
       const int py = phase / 2, px = phase % 2;
@@ -74,12 +78,12 @@ convt2d_min_sum(const float* __restrict__ x, const char* weights, const float* b
       for (int step = 1; step < (1 + py) * (1 + px); ++step) add_tap(step >> px, step & px, true);
       finish_products(sums);
 
-      float least[2] = {infinity(), infinity()};
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        const float shift = shared.layer.shifts[me.product_output() + i / 4 * 8 + i % 2];
-        least[i / 2 % 2] = min_keeping_nan(least[i / 2 % 2], sums[i] * unscale + shift);
+        const float value = sums[i] * unscale + shifts[i / 4 * 2 + i % 2];
+        sums[i % 4] = i < 4 ? value : min_keeping_nan(sums[i % 4], value);
       }
+      const float least[] = {min_keeping_nan(sums[0], sums[1]), min_keeping_nan(sums[2], sums[3])};
       float own = min_keeping_nan(own_h ? least[1] : least[0],
                                   __shfl_xor_sync(~0u, own_h ? least[0] : least[1], 2));
       own = min_keeping_nan(own, __shfl_xor_sync(~0u, own, 1));

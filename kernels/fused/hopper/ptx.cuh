@@ -23,12 +23,20 @@ DEVICE void store_if(int wanted, char* target, float2 v) {
   asm volatile(STORE_IF("v2.f32 [%1], {%2, %3}")::"r"(wanted), "l"(target), "f"(v.x), "f"(v.y));
 }
 
+DEVICE void store_if(int wanted, char* target, unsigned v) {
+  asm volatile(STORE_IF("b32 [%1], %2")::"r"(wanted), "l"(target), "r"(v));
+}
+
+DEVICE void store_if(int wanted, char* target, uint2 v) {
+  asm volatile(STORE_IF("v2.b32 [%1], {%2, %3}")::"r"(wanted), "l"(target), "r"(v.x), "r"(v.y));
+}
+
 DEVICE void store_if(int wanted, char* target, float4 v) {
   asm volatile(STORE_IF("v4.f32 [%1], {%2, %3, %4, %5}")::"r"(wanted), "l"(target), "f"(v.x),
                "f"(v.y), "f"(v.z), "f"(v.w));
 }
 
-DEVICE void prefetch(const float* pointer) {
+DEVICE void prefetch(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
@@ -68,6 +76,18 @@ DEVICE unsigned to_halves(float first, float second) {
   unsigned pair;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
+}
+
+DEVICE unsigned to_bfloats(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE float from_half(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
 }
 
 // A barrier in shared memory, at which those who wait do not count. Its phases alternate.

@@ -49,9 +49,9 @@ DEVICE float store_strip(const Thread& me, unsigned (&peaks)[4], char* strip,
 // One tap: kChannels of the strip from `pixels` on, times weights laid out like a strip.
 template <int kChannels, int kCount>
 DEVICE void multiply_tap(float (&sums)[kCount], unsigned pixels, unsigned weights, bool add) {
+  const auto cells = descriptor(pixels, kCells), taps = descriptor(weights, 2 * kCount);
 #pragma unroll
   for (int chunk = 0; chunk < kChannels / 8; chunk += 2) {
-    multiply(sums, descriptor(pixels + chunk * kChunkBytes, kCells),
-             descriptor(weights + chunk * 2 * kCount * kCellBytes, 2 * kCount), add || chunk > 0);
+    multiply(sums, cells + chunk * kCells, taps + chunk * 2 * kCount, add || chunk > 0);
   }
 }

@@ -16,7 +16,7 @@ ON_HOPPER = {
     MIN_SUM: ["convt2d_min_sum", "_finish"],
     CLAMP_GELU: ["_clear", "convt2d_clamp_gelu"],
     POOL: ["_sum_planes", "_project_logsumexp"],
-    GEMM: ["_split_rows", "_multiply_norm_min", "_add_bias"],
+    GEMM: ["_pack_rows", "_multiply_norm_min", "_add_bias"],
     SOFTMAX: ["_clear", "convt3d_mean_softmax"],
 }
 
