@@ -100,7 +100,7 @@ class Settings(BaseSettings):
         default=None, description="GPU memory for requests (default: 80% of what is free at start)"
     )
     max_graph_bytes: Annotated[ByteSize, Field(ge=0)] = Field(
-        default=ByteSize(512 * MIB),
+        default=ByteSize(2 * GIB),
         description="the part of that for CUDA graphs, at most an eighth; 0 turns them off",
     )
     max_queue: int = Field(default=128, ge=0, description="requests that may wait for memory")

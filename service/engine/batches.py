@@ -64,6 +64,7 @@ class Staging:
         self._last_kind = None
         for index, port in enumerate(model.ports):
             shape, buffer, end = shapes[index], self.inputs[spans[index]], 0
+            row_bytes, is_filled = len(buffer) // (shape[0] if model.is_batched else 1), False
             for job in jobs:
                 slot = job.inputs[port.name]
                 parts, size = [slot.memory], len(slot.memory)
@@ -73,16 +74,23 @@ class Staging:
                     for part in parts:
                         buffer[end : (end := end + size)] = part
                     continue
-                assert model.padding
-                memory = buffer[end : (end := end + job.rows * len(buffer) // shape[0])]
-                padded = array_in(memory, (len(parts), job.plan.rows, *shape[1:]), port.dtype)
-                padded.fill(stored_value(model.padding.values[port.name], port.dtype))
-                for target, part in zip(padded, parts, strict=True):
-                    target[corner(slot.shape)] = array_in(part, slot.shape, port.dtype)
+                if not is_filled:
+                    assert model.padding
+                    rest = array_in(buffer, shape, port.dtype)[end // row_bytes :]
+                    rest.fill(stored_value(model.padding.values[port.name], port.dtype))
+                    is_filled = True
+                rows = slot.shape[0]
+                for part in parts:
+                    memory = buffer[end : (end := end + rows * row_bytes)]
+                    if rows == 1 and slot.shape[2:] == shape[2:]:  # its padding is all at the end
+                        memory[:size] = part
+                    else:
+                        padded = array_in(memory, (rows, *shape[1:]), port.dtype)
+                        padded[corner(slot.shape)] = array_in(part, slot.shape, port.dtype)
             if (end := max(end, valid_bytes)) < len(buffer):
                 # What another model left here may be no valid index.
-                rows = np.frombuffer(buffer, np.uint8).reshape(shape[0], -1)
-                rows[end // rows.shape[1] :] = rows[0]
+                by_row = np.frombuffer(buffer, np.uint8).reshape(-1, row_bytes)
+                by_row[end // row_bytes :] = by_row[0]
         self._last_kind, self._valid_bytes = kind, max(valid_bytes, spans[0].stop)
 
     def take(self, jobs: Sequence[Job], shapes: Shapes, spans: Sequence[slice]) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeVar
 
 import torch
 
@@ -23,6 +24,8 @@ from .graphs.replayer import Replayer
 from .jobs import FUSED_GPU_WORKERS, Job, Piece, Task
 from .queue import WorkQueue
 from .runner import Runner
+
+T = TypeVar("T")
 
 
 class Engine:
@@ -156,12 +159,16 @@ class Engine:
                 note_progress()
                 self._run(runner, pieces)
                 del self._busy_since[name]
-                self._loop.call_soon_threadsafe(self.complete, queue.finish(pieces))
+                self._on_loop(self.complete, queue.finish(pieces))
                 pieces.clear()  # or this worker would keep their memory alive while it waits
         except BaseException as error:
             log.exception("%s stopped", name)
             reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            self._loop.call_soon_threadsafe(self._fail, reason)
+            self._on_loop(self._fail, reason)
+
+    def _on_loop(self, callback: Callable[[T], None], argument: T) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, as it may during a capture
+            self._loop.call_soon_threadsafe(callback, argument)
 
     def _run(self, runner: Runner, pieces: list[Piece]) -> None:
         first = pieces[0].job

@@ -30,7 +30,7 @@ _VERIFY_SLICE_BYTES = {"cuda": 8 * 2**30, "cpu": SLICE_BYTES}
 STAGING_BYTES = 4 * 2**20
 FUSED_GPU_WORKERS = 2
 # Past this many bytes in and out, a worker's overheads no longer show.
-_LARGEST_REPLAYED = 16 * 2**20
+LARGEST_REPLAYED = 16 * 2**20
 
 
 class Task(enum.Enum):
@@ -125,7 +125,7 @@ def _plan(
         device_bytes = step * (moved + scratch + row_output) + model.comparison_bytes(sliced)
         return JobPlan(*sizes, step, False, device_bytes, step * gathered * (step < rows))
     is_small = input_bytes + output_bytes < SMALLEST_POOLED
-    replayable = task is Task.FUSED and input_bytes + output_bytes <= _LARGEST_REPLAYED
+    replayable = task is Task.FUSED and input_bytes + output_bytes <= LARGEST_REPLAYED
     staging_bytes = STAGING_BYTES - ALIGNMENT * (max(len(shapes), len(output_shapes)) - 1)
     staged_rows = max(0, staging_bytes) // max(row_input, row_output) * is_small
     if not batched:

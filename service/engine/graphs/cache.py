@@ -28,10 +28,10 @@ _CAPTURE_TIME_SHARE = 0.05
 
 
 class Kind(NamedTuple):
-    """The jobs that one graph, or one family of batch sizes, can serve."""
+    """The jobs that one family of graphs, for several sizes of batch, can serve."""
 
     handle: ModelHandle
-    shapes: Shapes  # of one sample, if they are staged
+    shapes: Shapes  # of one sample if they are staged, and otherwise of one job
     staged: bool
 
     @classmethod
@@ -94,7 +94,7 @@ class GraphCache:
 
     def _start_capture(self, kind: Kind, rows: int) -> Job | None:
         handle, shapes = kind.handle, kind.shapes
-        if kind.staged and handle.model.is_batched:
+        if handle.model.is_batched:
             shapes = tuple((rows, *shape[1:]) for shape in shapes)
         self._sightings[kind, rows] = -(2**30)  # unless it works
         try:
@@ -103,7 +103,8 @@ class GraphCache:
             return None
         # Its test needs as much again, outside the pool.
         need = 2 * plan.device_bytes + _ROUNDING_BYTES
-        if need > self.budget:
+        # A further batch size leaves room for the others, or they would keep evicting each other.
+        if need > (self.budget // 2 if kind in self._graphs else self.budget):
             return None
         if afresh := self.used_bytes + need > self.budget:
             self._graphs.clear()  # they share their memory, so only all together can free it

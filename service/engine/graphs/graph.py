@@ -1,8 +1,8 @@
 """A model's call at one size as a graph: its capture, its test, and the tensors in and out.
 
 A staged graph serves a batch of small jobs. It copies in from one pinned buffer, runs the kernels
-and copies out to another, all in one launch. A direct graph serves one larger job, and is given
-that job's own pinned memory by copies before and after it.
+and copies out to another, all in one launch. A direct graph serves larger jobs of one shape, and
+is given their own pinned memory by copies before and after it.
 """
 
 import ctypes
@@ -63,13 +63,17 @@ class Graph:
     def launch(self) -> None:
         self._stream.launch(self._executable)
 
-    def copy_in(self, job: Job) -> None:
-        for target, slot in zip(self._inputs, job.inputs.values(), strict=True):
-            self._stream.copy(target, _address(slot.memory), len(slot.memory))
+    def copy_in(self, jobs: Sequence[Job]) -> None:
+        for place, job in enumerate(jobs):
+            for first, slot in zip(self._inputs, job.inputs.values(), strict=True):
+                size = len(slot.memory)
+                self._stream.copy(first + place * size, _address(slot.memory), size)
 
-    def copy_out(self, job: Job) -> None:
-        for source, slot in zip(self._outputs, job.outputs.values(), strict=True):
-            self._stream.copy(_address(slot.memory), source, len(slot.memory))
+    def copy_out(self, jobs: Sequence[Job]) -> None:
+        for place, job in enumerate(jobs):
+            for first, slot in zip(self._outputs, job.outputs.values(), strict=True):
+                size = len(slot.memory)
+                self._stream.copy(_address(slot.memory), first + place * size, size)
 
     def replay_on(self, inputs: Sequence[Tensor]) -> Outputs:
         """Slowly, for a test: all tensors are on the CPU."""

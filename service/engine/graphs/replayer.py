@@ -6,23 +6,18 @@ import contextlib
 import time
 from typing import Any, NamedTuple, Protocol
 
-from fusedserve.models.signature import Shapes
-
 from ...errors import ServiceError
-from ...repository.handle import ModelHandle
 from ...repository.turns import CANDIDATES, GRAPHS, Turn
 from ...telemetry.logs import log
 from ...telemetry.metrics import Metrics
-from ..batches import join
 from ..jobs import Job
 from .cache import GraphCache, Kind, give_up_graphs
+from .choice import MOST_BACKLOG_SECONDS, choose
 from .graph import Graph
 from .stream import DriverError, GraphStream
 
-# Of work on the stream, which a small job may have to wait for. Beyond it the device is the limit,
-# and direct jobs, which run one by one, are better off in the workers' batches.
-_MOST_BACKLOG_SECONDS = 0.004
-_SPIN_SECONDS = 0.003  # after which a timer is prompt enough
+_MOST_LAUNCHES = 2  # one runs and one is ready, and meanwhile the next batch gathers
+_SPIN_SECONDS = 0.003  # around a launch's expected end; otherwise a timer is prompt enough
 _POLL_SECONDS = 0.001
 
 
@@ -46,8 +41,8 @@ class _Launch(NamedTuple):
 class Replayer:
     """Whatever it cannot run, or fails to, goes to the workers, which also find a dead GPU.
 
-    There is no timer: small jobs gather until the loop's turn ends, and while the staging buffers
-    are in use.
+    There is no timer: jobs gather until the loop's turn ends, and while the staging buffers or the
+    stream are in use.
     """
 
     def __init__(
@@ -55,7 +50,8 @@ class Replayer:
     ) -> None:
         self._stream, self._cache, self._metrics, self._engine = stream, cache, metrics, engine
         self._loop = asyncio.get_running_loop()
-        self._waiting: dict[tuple[ModelHandle, Shapes], list[Job]] = {}  # families take turns
+        self._waiting: dict[Kind, list[Job]] = {}  # families take turns
+        self._parked: set[Kind] = set()
         self._launches = collections.deque[_Launch]()
         self._is_staging_busy = self._is_polling = False
 
@@ -70,74 +66,63 @@ class Replayer:
     def offer(self, job: Job) -> None:
         """A job whose input has all arrived."""
         plan, job.ready_since = job.plan, time.perf_counter()
+        job.is_open = is_staged = bool(plan.staged_rows)
+        family = Kind(job.handle, plan.family if is_staged else plan.shapes, is_staged)
+        self._waiting.setdefault(family, []).append(job)
+        self._poll_soon()
+
+    def _poll_soon(self) -> None:
         if not self._is_polling:
             self._is_polling = True
             self._loop.call_soon(self._poll)
-        if plan.staged_rows:
-            self._waiting.setdefault((job.handle, plan.family), []).append(job)
-            job.is_open = True
-            return
-        kind = Kind.of(job.handle, plan)
-        if not (graph := self._cache.graphs(kind).get(plan.rows)):
-            self._cache.want(kind, plan.rows)
-        if graph and self._backlog_seconds() < _MOST_BACKLOG_SECONDS:
-            self._launch(graph, [job])
-        else:
-            self._engine.to_workers(job)
 
-    def _backlog_seconds(self) -> float:
-        return sum([launch.graph.seconds for launch in self._launches])
+    def _is_full(self) -> bool:
+        backlog = sum([launch.graph.seconds for launch in self._launches])
+        return len(self._launches) >= _MOST_LAUNCHES or backlog >= MOST_BACKLOG_SECONDS
 
-    def _launch_staged(self) -> None:
-        while self._waiting and not self._is_staging_busy:
-            family = next(iter(self._waiting))
-            jobs = [job for job in self._waiting.pop(family) if not job.error]
+    def _launch_waiting(self) -> None:
+        for family, jobs in list(self._waiting.items()):
+            if (family.staged and self._is_staging_busy) or family in self._parked:
+                continue
             try:
-                graph, batch = self._choose(jobs) if jobs else (None, [])
-                if len(batch) < len(jobs):
-                    taken = set(batch)
-                    self._waiting[family] = [job for job in jobs if job not in taken]
-                if graph:
-                    self._launch(graph, batch)
-                else:
-                    for job in batch:
-                        self._engine.to_workers(job)
+                self._serve(family, [job for job in jobs if not job.error])
             except Exception:
                 log.exception("A batch could not be launched")
+                self._waiting.pop(family, None)
                 for job in jobs:
                     self._engine.withdraw(
                         job, ServiceError("Internal error; see the server's log.")
                     )
 
-    def _choose(self, jobs: list[Job]) -> tuple[Graph | None, list[Job]]:
-        """The smallest graph for the first job's batch, or else the largest, and those it takes.
-
-        Without a graph, the jobs that it returns are for the workers.
-        """
-        handle, plan = jobs[0].handle, jobs[0].plan
-        if handle.without_graphs:
-            return None, jobs
-        batch, longest = join(jobs, plan.staged_rows)
-        kind = Kind(handle, longest.bucket_shapes if longest else plan.family, True)
-        graphs, rows = self._cache.graphs(kind), sum([job.rows for job in batch])
-        bucket = min(1 << (rows - 1).bit_length(), plan.staged_rows)
-        if (graph := graphs.get(bucket)) is None:
-            self._cache.want(kind, bucket)
-            if not (graphs := self._cache.graphs(kind)):  # making room may have dropped them
-                return None, batch
-            graph = graphs[next((size for size in graphs if size >= rows), max(graphs))]
-        room, count = graph.rows, 0
-        while count < len(batch) and (room := room - batch[count].rows) >= 0:
-            count += 1
-        return (graph, batch[:count]) if count else (None, batch)
-
-    def _launch(self, graph: Graph, jobs: list[Job]) -> None:
-        stream, first, started = self._stream, jobs[0], time.perf_counter()
-        turns = (CANDIDATES, GRAPHS) if first.handle.model.runs_alone else (GRAPHS,)
-        if not Turn.try_all(turns):
-            for job in jobs:
-                self._engine.to_workers(job)
+    def _serve(self, family: Kind, jobs: list[Job]) -> None:
+        graph, batch = choose(self._cache, jobs) if jobs else (None, [])
+        if graph and not graph.staging and self._is_full():
+            self._waiting[family] = jobs  # which keeps its turn
             return
+        del self._waiting[family]
+        if len(batch) < len(jobs):
+            taken = set(batch)
+            self._waiting[family] = [job for job in jobs if job not in taken]
+        if graph:
+            turns = (CANDIDATES, GRAPHS) if family.handle.model.runs_alone else (GRAPHS,)
+            if Turn.try_all(turns):
+                return self._launch(graph, batch, turns)
+            self._park(family, batch[-1])
+        for job in batch:
+            self._engine.to_workers(job)
+
+    def _park(self, family: Kind, until: Job) -> None:
+        """Workers that were fed without a pause would never give a candidate's turn back."""
+
+        def resume(_: object) -> None:
+            self._parked.remove(family)
+            self._poll_soon()
+
+        self._parked.add(family)
+        until.done.add_done_callback(resume)
+
+    def _launch(self, graph: Graph, jobs: list[Job], turns: tuple[Turn, ...]) -> None:
+        stream, started = self._stream, time.perf_counter()
         try:
             if graph.staging:
                 for job in jobs:
@@ -145,12 +130,12 @@ class Replayer:
                 graph.stage(jobs)
             staged, events = time.perf_counter(), [stream.mark()]
             if not graph.staging:
-                graph.copy_in(first)
+                graph.copy_in(jobs)
                 events.append(stream.mark())
             graph.launch()
             events.append(stream.mark())
             if not graph.staging:
-                graph.copy_out(first)
+                graph.copy_out(jobs)
                 events.append(stream.mark())
         except Exception as error:
             self._abandon(jobs, turns, error)
@@ -165,10 +150,12 @@ class Replayer:
         try:
             while self._launches and self._finish(self._launches[0]):
                 pass
-            self._launch_staged()
+            if self._waiting:
+                self._launch_waiting()
         finally:
-            self._is_polling = bool(self._launches or self._waiting)
-            if self.busy_seconds > _SPIN_SECONDS:
+            self._is_polling = bool(self._launches or self._waiting.keys() - self._parked)
+            expected = self._launches[0].graph.seconds if self._launches else 0.0
+            if abs(self.busy_seconds - expected) > _SPIN_SECONDS:
                 self._loop.call_later(_POLL_SECONDS, self._poll)
             elif self._is_polling:
                 self._loop.call_soon(self._poll)

@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -11,11 +12,13 @@ from fusedserve.models.signature import OutputPort, Padding, Port, free_sizes
 from fusedserve.service.engine.allowance import TimeAllowance
 from fusedserve.service.engine.batches import join
 from fusedserve.service.engine.engine import Engine
-from fusedserve.service.engine.graphs import stream
+from fusedserve.service.engine.graphs import choice, stream
+from fusedserve.service.engine.graphs.replayer import Replayer
 from fusedserve.service.engine.jobs import Job, Task, input_sizes, output_sizes, plan_job
 from fusedserve.service.memory.slots import Slot
 from fusedserve.service.repository.handle import ModelHandle
 from fusedserve.service.repository.served import LoadedModel
+from fusedserve.service.repository.turns import CANDIDATES
 from fusedserve.service.telemetry.metrics import Metrics
 
 from cases import DEVICE
@@ -149,11 +152,28 @@ def test_the_workers_pad_and_trim(dtype, width):
     with_engine(toy(dtype, width, run), scenario)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_so_do_graphs(dtype, monkeypatch):
+@pytest.fixture
+def graphs(monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(stream, "stream_for", EmulatedStream)
     monkeypatch.setattr(TimeAllowance, "has_time", lambda _: True)
+
+
+@pytest.fixture
+def launches(graphs, monkeypatch):
+    """The rows of each graph that was launched, and of its jobs."""
+    seen, launch = [], Replayer._launch
+
+    def noting(self, graph, jobs, turns):
+        seen.append((graph.rows, sum(job.rows for job in jobs)))
+        launch(self, graph, jobs, turns)
+
+    monkeypatch.setattr(Replayer, "_launch", noting)
+    return seen
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_so_do_graphs(dtype, graphs):
     chance = random.Random(1)
 
     async def scenario(engine, handle):
@@ -171,6 +191,74 @@ def test_so_do_graphs(dtype, monkeypatch):
     with_engine(toy(dtype), scenario, 2**28)
 
 
+@pytest.mark.parametrize(("slow_from", "rows"), [(0, 20), (60, 32)])
+def test_only_a_slow_graph_gets_sizes_between_powers_of_two(slow_from, rows, launches, monkeypatch):
+    monkeypatch.setattr(choice, "_SLOW_SECONDS", slow_from)
+
+    async def scenario(engine, handle):
+        while launches.count((rows, 17)) < 10:
+            requests = [draw(random.Random(seed), handle.model, 1, 9) for seed in range(17)]
+            assert_each_has_its_own(await serve(engine, handle, requests), requests)
+        assert launches[-5:] == [(rows, 17)] * 5
+
+    with_engine(toy(), scenario, 2**28)
+
+
+class BatchFirst(Toy):
+    def output_shapes(self, shapes):
+        return super().output_shapes(shapes)[1:]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("is_batch_first", [True, False])
+def test_larger_jobs_share_a_graph_that_they_fill(rows, is_batch_first, launches, monkeypatch):
+    monkeypatch.setattr(choice, "MOST_BACKLOG_SECONDS", 60)  # an emulated graph is slow
+    chance, model = random.Random(rows), replace(toy(width=2048), padding=None)
+    if is_batch_first:
+        changed = {"outputs": model.outputs[1:], "run_fused": lambda *x: forward(*x)[1:]}
+        model = BatchFirst(**vars(model) | changed)
+    sizes = {rows, 2 * rows, 4 * rows} if is_batch_first else {rows}
+
+    async def scenario(engine, handle):
+        while len(launches) < 30 or not sizes <= {size for size, _ in launches}:
+            requests = [draw(chance, model, rows, 40) for _ in range(chance.randint(1, 7))]
+            for job, inputs in zip(await serve(engine, handle, requests), requests, strict=True):
+                assert not (job.plan.staged or job.error or handle.without_graphs)
+                wanted = forward(*inputs)[is_batch_first:]
+                assert all(map(torch.equal, map(Slot.tensor, job.outputs.values()), wanted))
+        assert set(launches) == {(size, size) for size in sizes}
+
+    with_engine(model, scenario, 2**30)
+
+
+def test_steady_traffic_returns_to_graphs_after_a_candidate_ran_on_a_worker(launches):
+    def run(x, ids):
+        with CANDIDATES:
+            return forward(x, ids)
+
+    def hold():
+        with CANDIDATES:
+            is_held.set()
+            may_end.wait(60)
+
+    is_held, may_end = threading.Event(), threading.Event()
+
+    async def scenario(engine, handle):
+        requests = [draw(random.Random(0), handle.model, 2, 5)]  # like its example
+        threading.Thread(target=hold).start()
+        await asyncio.to_thread(is_held.wait)
+        jobs = [job_for(handle, requests[0]) for _ in range(2)]
+        for job in jobs:
+            engine.offer(job, job.rows)
+            await asyncio.sleep(0.01)
+        may_end.set()
+        await asyncio.gather(*(job.done for job in jobs))
+        assert_each_has_its_own(jobs, requests * 2)
+        assert ([job.taken_rows for job in jobs], launches) == ([2, 0], [(2, 2)])
+
+    with_engine(replace(toy(run=run), runs_alone=True), scenario, 2**28)
+
+
 def joined_job(handle, requests):
     job = job_for(handle, requests[0])
     first = requests[0][0].nbytes
@@ -182,10 +270,7 @@ def joined_job(handle, requests):
 
 
 @pytest.mark.parametrize("graph_bytes", [0, 2**28], ids=["workers", "graphs"])
-def test_requests_that_joined_a_job_get_their_own_outputs(graph_bytes, monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(stream, "stream_for", EmulatedStream)
-    monkeypatch.setattr(TimeAllowance, "has_time", lambda _: True)
+def test_requests_that_joined_a_job_get_their_own_outputs(graph_bytes, graphs):
     chance = random.Random(2)
 
     async def scenario(engine, handle):
