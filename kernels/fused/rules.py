@@ -100,6 +100,7 @@ def packing(channels: int, folds: bool) -> dict[str, int]:
 
 class Gemm(NamedTuple):
     slot: int  # the features that a group is padded to
+    tail: int  # or, if not 0, that those beyond its slot are
     stores: bool  # whether the features go through memory, in which case nothing is padded
     segment: int  # the length of the partial sums, or 0 for one whole sum
     tiles: Sequence[Launch]  # all are compiled, and each batch size takes its quickest
@@ -107,32 +108,38 @@ class Gemm(NamedTuple):
 
 def gemm(group: int, in_features: int, is_split: bool, tuned: Tuning) -> Gemm:
     segment = _SEGMENT if is_split and in_features > _LONGEST_EXACT_SUM else 0
-    slot = power_of_two_from(group)
-    padding = (slot / group - 1) * in_features * (3 if is_split else 1)
+    slot, tail = power_of_two_from(group), 0
+    has_registers = tuned.wide_tiles and not segment
+    if has_registers and 4 * group <= 3 * slot and slot <= 256:
+        slot //= 2
+        tail = power_of_two_from(group - slot, least=max(1, slot // 8))
+    padding = ((slot + tail) / group - 1) * in_features * (3 if is_split else 1)
     if stores := slot > 256 or padding > _PRODUCTS_PER_STORED_FEATURE:
-        slot, shapes = group, [(64, 64), (128, 128)]
+        slot, tail, shapes = group, 0, [(64, 64), (128, 128)]
     else:
         widest = (64 if tuned.wide_tiles else 32, 256)
         shapes = [(64, max(slot, 64)), (128, 128)] if slot <= 128 else [widest]
-    shapes += [(128, 256)] if tuned.wide_tiles and not segment else []
-    return Gemm(slot, stores, segment, [_gemm_tile(m, n, tuned) for m, n in shapes])
+    shapes += [(128, 256)] if has_registers and 4 * tail <= slot else []
+    tiles = [_gemm_tile(m, n, n * tail // slot, tuned) for m, n in shapes]
+    return Gemm(slot, tail, stores, segment, tiles)
 
 
-def _gemm_tile(m: int, n: int, tuned: Tuning) -> Launch:
+def _gemm_tile(m: int, n: int, tail: int, tuned: Tuning) -> Launch:
     """The longest steps of which three fit."""
-    steps = (LONGEST_GEMM_STEP, 64, 32) if m == 64 and tuned.wide_tiles else (64, 32)
-    k = next(k for k in steps if 3 * _stage_bytes(m, n, k) <= tuned.shared_bytes)
-    stages = min(4, tuned.shared_bytes // _stage_bytes(m, n, k))
-    warps = 8 if n >= 128 else 4
+    steps = (LONGEST_GEMM_STEP, 64, 32) if m == 64 and tail < 64 and tuned.wide_tiles else (64, 32)
+    k = next(k for k in steps if 3 * _stage_bytes(m, n + tail, k) <= tuned.shared_bytes)
+    stages = min(4, tuned.shared_bytes // _stage_bytes(m, n + tail, k))
+    warps = 8 if n >= 128 and (m > 64 or not tail) else 4
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": ALL_REGISTERS}
-    return {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, **options}
+    return {"BLOCK_M": m, "BLOCK_N": n, "TAIL_N": tail, "BLOCK_K": k, **options}
 
 
 def quickest_tile(tiles: Sequence[Launch], rows: int, features: int, tuned: Tuning) -> Launch:
     def bytes_read(tile: Launch) -> int:
         """By the busiest processor, for each step along the rows."""
         m, n = tile["BLOCK_M"], tile["BLOCK_N"]
-        return cdiv(cdiv(rows, m) * cdiv(features, n), tuned.processors) * (m + n)
+        waves = cdiv(cdiv(rows, m) * cdiv(features, n), tuned.processors)
+        return waves * (m + n + tile.get("TAIL_N", 0))
 
     return min(tiles, key=bytes_read)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -25,7 +25,7 @@ class Tuning:
     plane_sums: Launch
     gemm: Launch
     gemm_small_batch: Launch
-    gemm_screen: Launch
+    gemm_screens: Sequence[Launch]  # each batch size takes its quickest
     gemm_redo: Launch
     # The most that a tensor core loses for each product that it adds, as a share of the sum.
     truncation: float
@@ -51,14 +51,14 @@ def generic(processors: int) -> Tuning:
         plane_sums={"BLOCK": 4096, "num_warps": 4},
         gemm=_exact(64, 128, 32, warps=8, stages=3, shares=False),
         gemm_small_batch=_exact(64, 64, 64, warps=4, stages=3, shares=False),
-        gemm_screen=_matrix(128, 128, 64, warps=8, stages=3),
+        gemm_screens=[_matrix(128, 128, 64, warps=8, stages=3)],
         gemm_redo={"BLOCK_M": 16, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3},
         truncation=2**-23,
     )
 
 
 def hopper(processors: int) -> Tuning:
-    """The fastest of sweeps on an H200. Uses up to 227 KiB of shared memory."""
+    """The fastest of sweeps on an H100 and an H200. Uses up to 227 KiB of shared memory."""
     return dataclasses.replace(
         generic(processors),
         shared_bytes=227 * 1024,
@@ -75,7 +75,8 @@ def hopper(processors: int) -> Tuning:
         },
         gemm=_exact(128, 128, 64, warps=8, stages=3, shares=True),
         gemm_small_batch=_exact(64, 64, 64, warps=4, stages=6, shares=True),
-        gemm_screen=_matrix(128, 128, 64, warps=4, stages=3),
+        gemm_screens=[_matrix(128, n, 64, warps=n // 32, stages=3) for n in (128, 256)],
+        gemm_redo={"BLOCK_M": 16, "BLOCK_K": 64, "num_warps": 2, "num_stages": 4},
         # It cuts 16 products and the sum to 25 bits below the largest, then their total to 23.
         truncation=(17 * 2**-25 + 2**-23) / 16,
     )

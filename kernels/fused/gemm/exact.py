@@ -36,6 +36,7 @@ def multiply_whole(
 def redo(plan: Plan, x: Rows, layer: Layer, candidates: Candidates) -> None:
     launch = dict(layer.tuned.gemm_redo)
     launch["BLOCK_K"] = max(32, launch["BLOCK_K"] * 16 // layer.unit)
+    launch["num_warps"] = max(launch["num_warps"], min(4, layer.unit // 16))
     plan.launch(
         _redo_units, min(candidates.chunks.shape[0], _REDO_PROGRAMS * layer.tuned.processors),
         plan.input, x.unscale, layer.halves, layer.per_feature, x.minima,

@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from .. import rules
 from ..arithmetic import INF, invert_power_of_two, min_keeping_nan
 from ..launch import Kernel, await_earlier_kernel, cdiv, power_of_two_from
 from ..plan import Buffer, Plan
@@ -41,18 +42,20 @@ def error_terms(norms: Tensor, group: int, truncation: float) -> Tensor:
 def screen(plan: Plan, x: Rows, layer: Layer, terms: Tensor) -> Candidates:
     """Fills in `x`, with the values of only the crowded rows."""
     centred = centre_rows(plan, x)
-    rows, units, launch = plan.input.shape[0], layer.units, layer.tuned.gemm_screen
-    tiles_n = cdiv(layer.features, launch["BLOCK_N"])
+    rows, units, tiles = plan.input.shape[0], layer.units, layer.tuned.gemm_screens
+    chosen = rules.quickest_tile(tiles, rows, layer.features, layer.tuned)
+    tiles_n = cdiv(layer.features, chosen["BLOCK_N"])
     lower, upper = plan.scratch(rows, units), plan.scratch(rows, tiles_n)
     chunk = layer.tuned.gemm_redo["BLOCK_M"]
     shapes = ((units + 1,), (units, rows), (units * cdiv(rows, chunk), 2), (rows,))
     found = Candidates(*(plan.scratch(*shape, dtype=torch.int32) for shape in shapes))
-    plan.launch(
-        _bound_minima, cdiv(rows, launch["BLOCK_M"]) * tiles_n,
-        *centred, x.unscale, layer.halves, layer.per_feature, terms,
-        lower, upper, found.counts, layer.eps, rows,
-        **layer.sizes, UNIT=layer.unit, **launch,
-    )  # fmt: skip
+    for tile in tiles:
+        plan.launch(
+            _bound_minima, cdiv(rows, tile["BLOCK_M"]) * tiles_n if tile is chosen else 0,
+            *centred, x.unscale, layer.halves, layer.per_feature, terms,
+            lower, upper, found.counts, layer.eps, rows,
+            **layer.sizes, UNIT=layer.unit, **tile,
+        )  # fmt: skip
     plan.launch(
         _select, rows, lower, upper, *found, plan.input, x.values, x.unscale, rows,
         COLUMNS=plan.input.shape[1], K=layer.sizes["K"],

@@ -1,10 +1,14 @@
 // Per cell, and for each of its two output columns, the channel minima of its two output rows,
 // added.
+//
+// Left alone, all four warpgroups would load together and then multiply together. So they start
+// their products in turn, each when the one before it has issued 3 of its 9 taps.
 #include "strips.cuh"
 
 constexpr int kTileCells = kCells - 1;
 constexpr int kRowBytes = 8 * kChunkBytes;
 constexpr int kTapBytes = 64 * 128 * 2;
+constexpr int kTurn = 1 + GROUPS;  // the first of a barrier for each warpgroup
 
 struct Shared {
   char strips[GROUPS][2 * kRowBytes];
@@ -37,6 +41,9 @@ convt2d_min_sum(const Element* __restrict__ x, const char* weights, const float*
   const int sample_tiles = (cells + kTileCells - 1) / kTileCells;
   const unsigned pixels = shared_address(shared.strips[me.group]);
   const unsigned taps = shared_address(shared.layer.weights);
+  // Tiles are dealt in the same order, so none waits for one that has run out.
+  const int next_turn = kTurn + (me.group + 1) % GROUPS;
+  if (next_turn == kTurn) arrive(kTurn, 2 * 128);
 
   for (int tile = blockIdx.x + me.group * gridDim.x; tile < tiles; tile += GROUPS * gridDim.x) {
     const i64 sample = tile / sample_tiles;
@@ -63,6 +70,7 @@ convt2d_min_sum(const Element* __restrict__ x, const char* weights, const float*
     for (int i = 0; i < 32; ++i) {
       shifts[i] = shared.layer.shifts[me.product_output() + i / 2 * 8 + i % 2];
     }
+    barrier(kTurn + me.group, 2 * 128);
 #pragma unroll 1  // or the compiler would keep two sets of sums, and spill
     for (int phase = 0; phase < 4; ++phase) {
       const int py = phase / 2, px = phase % 2;
@@ -76,6 +84,7 @@ convt2d_min_sum(const Element* __restrict__ x, const char* weights, const float*
       add_tap(0, 0, false);
 #pragma unroll 1
       for (int step = 1; step < (1 + py) * (1 + px); ++step) add_tap(step >> px, step & px, true);
+      if (phase == 1) arrive(next_turn, 2 * 128);
       finish_products(sums);
 
 #pragma unroll

@@ -49,6 +49,7 @@ OTHERS = [
     (POOL, {"bias_shape": (128, 2, 1)}, FLOAT16),
     (GEMM, linear(500, 768, 4), FLOAT32),
     (GEMM, linear(512, 600, 2), BFLOAT16),
+    (GEMM, linear(512, 750, 10), FLOAT16),
     (SOFTMAX, conv(16, 512, 1, 1, padding=0), FLOAT16),
 ]
 
