@@ -24,7 +24,7 @@ def join(jobs: Sequence[Job], room: int) -> tuple[list[Job], Reach | None]:
         if longest and (reach := job.plan.reach):
             short, long = sorted((reach, longest))
             limit = tuple(map(min, most, reach.most))
-            if not (_within(short.bucket, long.bucket) and _within(long.bucket, limit)):
+            if not (within(short.bucket, long.bucket) and within(long.bucket, limit)):
                 continue
             longest, most = long, limit
         members.append(job)
@@ -112,5 +112,5 @@ class Staging:
                     target[...] = array_in(memory, by_row, slot.dtype)[corner(target.shape)]
 
 
-def _within(sizes: Sequence[int], limits: Sequence[int]) -> bool:
+def within(sizes: Sequence[int], limits: Sequence[int]) -> bool:
     return all(map(le, sizes, limits))

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ..errors import BadRequest, NotAcceptable, TooLarge
@@ -12,14 +11,14 @@ from ..formats.dtypes import HALF_TYPES, Described
 from ..inference.async_request import AsyncRequest, EncodingBytes
 from ..memory.admission import Need
 from ..memory.slots import Slot
-from ..memory.threads import in_thread
+from ..memory.threads import Threads, in_thread
 from .transport.body import Body
 
 SMALL_BYTES = 64 * 1024  # read without a reservation, like a binary tensor's header
 _INLINE_BYTES = 16 * 1024
 _PIECE_BYTES = 2**20
 # More threads would only take the GIL from the event loop more often.
-_THREADS = ThreadPoolExecutor(2, "fusedserve-json")
+_THREADS = Threads(2, "fusedserve-json")
 
 T = TypeVar("T")
 

@@ -7,24 +7,24 @@ block. The caller keeps the loop's own transport off the socket in the meantime.
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
 import socket
 import struct
+import termios
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from ...inference.pace import Pace
-from ...memory.threads import in_thread
+from ...memory.threads import Threads, in_thread
 from .descriptors import is_spare
 
 _CORES = os.cpu_count() or 1
-_THREAD_COUNT = min(32, 4 * _CORES)
-_THREADS = ThreadPoolExecutor(_THREAD_COUNT, "fusedserve-socket")
+_THREADS = Threads(min(32, 4 * _CORES), "fusedserve-socket")
 # Apart, so that refused uploads never take the threads, or the cores, of those that are served.
-_DISCARDERS = ThreadPoolExecutor(max(2, _CORES // 4), "fusedserve-discard")
+_DISCARDERS = Threads(max(2, _CORES // 4), "fusedserve-discard")
 # With MSG_TRUNC Linux drops what it receives, so these pages are never touched.
 _SINK = mmap.mmap(-1, 16 * 2**20)
 
@@ -33,6 +33,7 @@ _LOOP_BYTES = 256 * 1024  # the most that one call on the event loop copies
 _WAIT_SECONDS = 0.01
 _FAST_BYTES_PER_SECOND = 20e6
 _WAIT_TIMEVAL = struct.pack("ll", 0, int(_WAIT_SECONDS * 1e6))
+_FIONBIO = ctypes.c_ulong(termios.FIONBIO)
 _WAIT_FOR_ALL = int(socket.MSG_WAITALL)  # `|` on the enum runs Python code
 
 Call = Callable[[int, int, int], int]  # takes a start, an end and flags; returns the bytes moved
@@ -72,6 +73,7 @@ class Lender:
             if not is_spare(duplicate.fileno()):
                 duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAIT_TIMEVAL)
                 duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _WAIT_TIMEVAL)
+                duplicate.settimeout(None)  # whatever default a model's code has set
                 unless_lent.pop_all()
                 return duplicate
         return None
@@ -80,16 +82,14 @@ class Lender:
 class BorrowedSocket:
     """Transfers raise TimeoutError when the pace runs out, and OSError when the peer is gone."""
 
-    _busy_threads = 0
-
     def __init__(self, duplicate: socket.socket, lender: Lender) -> None:
         self._socket, self._lender, self._is_returned = duplicate, lender, False
-        duplicate.setblocking(True)
+        _set_blocking(duplicate, True)
 
     def close(self) -> None:
         if not self._is_returned:
             self._is_returned = True
-            self._socket.setblocking(False)  # the flag is shared with the loop's descriptor
+            _set_blocking(self._socket, False)  # the flag is shared with the loop's descriptor
             self._lender.take_back(self._socket)
 
     async def receive_into(self, view: memoryview, pace: Pace) -> None:
@@ -121,8 +121,8 @@ class BorrowedSocket:
             with contextlib.suppress(BlockingIOError):
                 if is_fast and refused:
                     count = await in_thread(functools.partial(call, done, total, 0), _DISCARDERS)
-                elif is_fast and BorrowedSocket._busy_threads < _THREAD_COUNT:
-                    count = await self._blocking(functools.partial(call, done, total, 0))
+                elif is_fast and _THREADS.busy < _THREADS.most:
+                    count = await in_thread(functools.partial(call, done, total, 0), _THREADS)
                 else:
                     if has_tried:
                         await self._wait_for_peer(pace, writing)
@@ -138,13 +138,6 @@ class BorrowedSocket:
             if done < total and pace.left() <= 0:
                 raise TimeoutError
 
-    async def _blocking(self, call: Callable[[], int]) -> int:
-        BorrowedSocket._busy_threads += 1
-        try:
-            return await in_thread(call, _THREADS)
-        finally:
-            BorrowedSocket._busy_threads -= 1
-
     async def _wait_for_peer(self, pace: Pace, writing: bool) -> None:
         """Returns at the deadline too: a socket can take data long before it counts as writable."""
         loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), self._socket.fileno()
@@ -155,4 +148,15 @@ class BorrowedSocket:
         finally:
             timer.cancel()
             (loop.remove_writer if writing else loop.remove_reader)(descriptor)
-            self._socket.setblocking(True)  # uvloop makes whatever it watches non-blocking
+            _set_blocking(self._socket, True)  # uvloop makes whatever it watches non-blocking
+
+
+def _set_blocking(duplicate: socket.socket, blocks: bool) -> None:
+    """Unlike `setblocking` it keeps the GIL, which a thread would otherwise take from the loop."""
+    if _libc().ioctl(duplicate.fileno(), _FIONBIO, ctypes.byref(ctypes.c_int(not blocks))):
+        raise OSError(ctypes.get_errno(), "The socket's mode cannot be set")
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None, use_errno=True)

@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from fusedserve.service.engine.allowance import TimeAllowance
 from fusedserve.service.engine.batches import join
 from fusedserve.service.engine.engine import Engine
 from fusedserve.service.engine.graphs import choice, stream
+from fusedserve.service.engine.graphs.graph import Graph
 from fusedserve.service.engine.graphs.replayer import Replayer
 from fusedserve.service.engine.jobs import Job, Task, input_sizes, output_sizes, plan_job
 from fusedserve.service.memory.slots import Slot
@@ -173,7 +175,8 @@ def launches(graphs, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_so_do_graphs(dtype, graphs):
+def test_so_do_graphs(dtype, graphs, monkeypatch):
+    monkeypatch.setattr(choice, "_SLOW_SECONDS", 60)  # which an emulated graph would be
     chance = random.Random(1)
 
     async def scenario(engine, handle):
@@ -197,9 +200,55 @@ def test_only_a_slow_graph_gets_sizes_between_powers_of_two(slow_from, rows, lau
 
     async def scenario(engine, handle):
         while launches.count((rows, 17)) < 10:
-            requests = [draw(random.Random(seed), handle.model, 1, 9) for seed in range(17)]
+            requests = [draw(random.Random(len(launches)), handle.model, 17, 9)]
             assert_each_has_its_own(await serve(engine, handle, requests), requests)
         assert launches[-5:] == [(rows, 17)] * 5
+
+    with_engine(toy(), scenario, 2**28)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "served", "graph"),
+    [
+        ([100] * 3, [0, 1, 2], (4, 128)),
+        ([100] * 36, range(32), (32, 128)),
+        ([100] * 60, range(60), (64, 128)),
+        ([20] * 15 + [100] * 5 + [9], [*range(15), 20], (16, 32)),
+        ([100] + [20] * 15, range(16), (16, 128)),  # the oldest is never left out
+    ],
+)
+def test_a_slow_model_runs_the_part_of_a_batch_that_pays_best(lengths, served, graph):
+    def graphs_of(kind):
+        length = kind.shapes[0][1]
+        return {
+            n: SimpleNamespace(rows=n, length=length, seconds=6e-4 + 7e-7 * n * length)
+            for n in (1, 2, 4, 8, 16, 32, 64)
+        }
+
+    async def scenario():
+        handle = ModelHandle(toy())
+        jobs = [job_for(handle, draw(random.Random(0), handle.model, 1, n)) for n in lengths]
+        chosen = choice.choose(SimpleNamespace(graphs=graphs_of), jobs)
+        assert chosen.jobs == [jobs[index] for index in served]
+        assert (chosen.graph.rows, chosen.graph.length) == graph
+
+    asyncio.run(scenario())
+
+
+def test_each_part_of_a_cut_batch_gets_its_own_outputs(launches, monkeypatch):
+    def seconds(graph):
+        return 1e-3 + 1e-5 * graph.rows * graph._plan.shapes[0][1]
+
+    monkeypatch.setattr(Graph, "seconds", property(seconds, lambda *_: None))
+    chance = random.Random(3)
+
+    async def scenario(engine, handle):
+        cut = 0
+        while cut < 10:
+            lengths = [chance.choice([3, 16, 17, 30]) for _ in range(9)]
+            requests, before = [draw(chance, handle.model, 1, n) for n in lengths], len(launches)
+            assert_each_has_its_own(await serve(engine, handle, requests), requests)
+            cut += len(launches) > before + 1 and len(engine.graphs) > 3
 
     with_engine(toy(), scenario, 2**28)
 
