@@ -27,10 +27,6 @@ _OF_A_LONE_REFERENCE: tuple[Probe, ...] = (
     other_sizes.probe,
     lambda study, candidate: labels.probe(study, candidate, study.working_case(candidate)),
 )
-_MIDDLE = (
-    "Its middle layers, nearly: under no weights did the input pass through them and leave the "
-    "output stable. Check those layers as a model of their own."
-)
 
 
 def examine(study: Study, candidate: Candidate) -> Iterator[Evidence]:
@@ -63,8 +59,6 @@ def examine(study: Study, candidate: Candidate) -> Iterator[Evidence]:
             "return a value from before the step that flattens it, or give it --weights."
             + (hint if level in STORAGE_TYPES else "")
         )
-    if study.traits and study.traits.recipes[0].skips_middle:
-        yield Evidence(untested=[_MIDDLE])
     yield Evidence(contract=_contract(study, candidate, known))
 
 

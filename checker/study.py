@@ -168,6 +168,12 @@ def with_informative_setups(study: Study, progress: Progress, vary_weights: bool
     return replace(study, setups=tuple(recipe.setup(study.redrawn) for recipe in recipes))
 
 
+def balanced_setup(study: Study, progress: Progress) -> Setup | None:
+    """None if balancing its layers makes it chaotic. It leaves the reference with any weights."""
+    recipe = _search(study, study.sizes.working(), progress, True).steady_when_balanced()
+    return recipe.setup(study.redrawn) if recipe else None
+
+
 def _with_other_weights(first: Study) -> Study:
     if first.problem.alone:  # only the weights that will be served are of interest
         return replace(first, redrawn=first.served_weights)

@@ -53,7 +53,6 @@ class Recipe:
     style: Style = field(default_factory=Style)
     scales: dict[str, float] = field(default_factory=dict)
     shifts: dict[str, float] = field(default_factory=dict)
-    skips_middle: bool = False  # the input reaches the output only through the outer layers
 
     def setup(self, start: Weights) -> Setup:
         state = dict(start.state)
@@ -121,6 +120,11 @@ def is_matrix(parameter: Tensor) -> bool:
     return sum(size > 1 for size in parameter.shape) > 1
 
 
+def middle_matrices(reference: nn.Module) -> list[str]:
+    matrices = {key for key, weight in reference.named_parameters() if is_matrix(weight)}
+    return [key for key in variable_keys(reference) if key in matrices][_OUTER:-_OUTER]
+
+
 class Search:
     def __init__(
         self,
@@ -158,19 +162,23 @@ class Search:
                 break
         return [point, *others, *([self._edge(point, alive)] if point.shifts else [])]
 
+    def steady_when_balanced(self) -> Recipe | None:
+        recipe = self._balanced(self._matrices)
+        return recipe if self.score(recipe)[0] >= _POOR else None
+
+    def _balanced(self, keys: list[str]) -> Recipe:
+        self._reference.load_state_dict(self._start.state)
+        inputs = self._draw(Style(), 2)  # not one of the two that it is then scored on
+        return Recipe(scales=balancing_scales(self._reference, keys, inputs))
+
     def _through_depth(self) -> list[Recipe]:
         def scaled(power: float) -> Recipe:
             return Recipe(scales=dict.fromkeys(self._matrices, 2.0**power) if power else {})
 
-        def balanced(keys: list[str]) -> Recipe:
-            self._reference.load_state_dict(self._start.state)
-            inputs = self._draw(Style(), 2)  # not one of the two that it is then scored on
-            return Recipe(scales=balancing_scales(self._reference, keys, inputs))
-
         at = functools.cache(lambda power: self.score(scaled(power))[0])
         if at(0) >= self._goal:
             return [Recipe()]
-        even = balanced(self._matrices)
+        even = self._balanced(self._matrices)
         if (score := self.score(even)[0]) >= self._goal:
             return [even]
         power = 0.0
@@ -183,9 +191,9 @@ class Search:
         best = scaled(power) if at(power) >= score else even
         if max(at(power), score) < _POOR and not self._is_half and len(self._matrices) > 2 * _OUTER:
             # A skip connection may still carry the input past the middle.
-            outer = balanced(self._matrices[:_OUTER] + self._matrices[-_OUTER:])
+            outer = self._balanced(self._matrices[:_OUTER] + self._matrices[-_OUTER:])
             if self.score(outer)[0] >= self._goal:
-                return [replace(outer, skips_middle=True), scaled(power - 1)]
+                return [outer, scaled(power - 1)]
         return [best]
 
     def _moves(self, point: Recipe) -> Iterator[Recipe]:

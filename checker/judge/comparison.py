@@ -30,7 +30,7 @@ Form = tuple[tuple[int, ...], torch.dtype, torch.device]
 _ULPS = 8 * ULP
 _FLOAT64_CANCELLATION = 1e-15  # even there, GELU's 1 + erf(x) is zero below -8.3
 _EAGER_VARIES = 1.25  # its own error in a half type, with the batch and the library's algorithm
-_INFORMATIVE_MARGIN = 10
+INFORMATIVE_MARGIN = 10
 _SMALL_CASE_ELEMENTS = 2**22
 _FEW_OUTPUTS = 16
 _DOMINATED = 16  # the spread over that of the ordinary outputs, when huge ones make it
@@ -143,7 +143,7 @@ class Judge:
                 worst, unit = self._error_at(got, faults).worst, each.scale or 1.0
                 return Comparison(False, True, worst, worst / unit, each.floor / unit), faults
         passed = not faults and error.within(limit)
-        informative = self._movement > _INFORMATIVE_MARGIN * limit.norm or self._moved > min(
+        informative = self._movement > INFORMATIVE_MARGIN * limit.norm or self._moved > min(
             _MOVING_SHARE * oracle.count, _FEW_OUTPUTS
         )
         if passed and informative:  # an output that was excused for overflowing shows nothing
@@ -183,7 +183,7 @@ class Judge:
         for want in self.oracle.want:
             part = next(parts)
             if each.rms > _DOMINATED * each.scale and part.shape == want.shape:
-                self._moved += int(each.beyond(part, want, _INFORMATIVE_MARGIN**2).count_nonzero())
+                self._moved += int(each.beyond(part, want, INFORMATIVE_MARGIN**2).count_nonzero())
             yield part
 
     def _jittered(self) -> Iterator[Tensor]:

@@ -58,4 +58,4 @@ def test_a_deep_model_whose_input_fades_gets_a_verdict(
     report = check_sources(tmp_path, reference, candidate, own_size=True)
     assert outcome(report) == expected, str(report)
     if expected == "passed":
-        assert ("middle layers" in " ".join(report.untested)) == (forward == SKIPPING)
+        assert ("Middle layers" in " ".join(report.untested)) == (forward == SKIPPING)

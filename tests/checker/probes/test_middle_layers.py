@@ -1,0 +1,42 @@
+"""A skip connection can make a case informative while the layers that it skips go untested."""
+
+import pytest
+
+from checks import check_sources, outcome, overriding
+
+pytestmark = pytest.mark.slow
+
+# With stock or redrawn weights, each layer passes on less than half of what it gets.
+SKIPPING = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(32, 32), nn.Linear(32, 8)
+        self.far = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.ReLU()) for _ in range(16)))
+
+    def forward(self, x):
+        near = self.first(x)
+        return self.last(near + self.far(near))
+
+get_inputs = lambda: [torch.rand(16, 32)]
+"""
+
+
+def check(folder, body):
+    return check_sources(folder, SKIPPING, overriding(body), own_size=True)
+
+
+def test_a_right_candidate_passes_with_no_layer_untested(tmp_path):
+    body = """
+        far = near = self.first(x)
+        for linear, _ in self.far:
+            far = ((far[:, None] * linear.weight).flip(2).sum(2) + linear.bias).relu()
+        return self.last(far) + near @ self.last.weight.T
+    """
+    report = check(tmp_path, body)
+    assert (outcome(report), report.untested) == ("passed", []), str(report)
+
+
+def test_a_fault_that_fades_before_the_output_is_an_error(tmp_path):
+    report = check(tmp_path, "self.far[1][1] = nn.LeakyReLU(0.2)\nreturn super().forward(x)")
+    assert (outcome(report), report.usual_check) == ("wrong", True), str(report)
