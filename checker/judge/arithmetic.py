@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedserve.models.base.precision import STORAGE_TYPES, Level
+from fusedserve.models.base.precision import STORAGE_TYPES, Level, derived_precision
 
 from .outputs import tensors_in
 from .pieces import is_large_matrix, rows_in_piece
@@ -45,6 +45,8 @@ _EXACT = {"max", "min", "amax", "amin", "maximum", "minimum", "abs", "clone", "g
 # output and, in the whole layer, the values and the heads' output.
 _INNER_OPERANDS = {"scaled_dot_product_attention": 1, "multi_head_attention_forward": 3}
 _KEPT_BY_TRUNCATION = 1 - 2.0**-11 * 0.72  # of a value, on average
+_EXACT_ON_WHOLES = {"sum", "nansum", "cumsum", *_CONTRACTIONS}
+_LAST_WHOLE = 2.81  # over a type's noise: 255 for bfloat16, and 2007 for float16
 
 
 @dataclass(eq=False)
@@ -67,10 +69,12 @@ class Arithmetic(TorchFunctionMode):
         if not (name.endswith("_") and name not in _PRODUCTS) and "out" not in kwargs:
             args, kwargs = self._of_one_type(args, kwargs)
         change = self.convolution if name in _TF32_BY_DEFAULT else None
-        if change := self.product if name in _PRODUCTS else change:
+        change = self.product if name in _PRODUCTS else change
+        counts = self.summand and name in _EXACT_ON_WHOLES and _are_small_wholes(args)
+        if change and not counts:
             changed = map_floats(args, lambda value: change(value) if value.dim() > 1 else value)
             args = [args[i] if i == _ADDENDS.get(name) else new for i, new in enumerate(changed)]
-        elif self.summand and name in _SUMS:
+        elif self.summand and name in _SUMS and not counts:
             args = (*map_floats(args[:1], self.summand), *args[1:])
         if name in _CONVOLUTIONS and args and _unfolds_too_far(args[0]):
             args = map_floats(args, Tensor.float)
@@ -161,6 +165,11 @@ def jitter(values: Tensor, size: float, generator: torch.Generator) -> Tensor:
     return shares.mul_(size).add_(1).to(values.device).mul_(values)
 
 
+def holds_exact_wholes(values: Tensor, noise: float) -> bool:
+    """As after `round`. No kernel rounds those, and noise would make a cast cut 6 down to 5."""
+    return bool(((values == values.round()) & (values.abs() <= _LAST_WHOLE / noise)).all())
+
+
 def jitter_by_value(values: Tensor, size: float, generator: torch.Generator) -> Tensor:
     """Like `jitter`, in float64, but equal values move alike: the share is a hash of the bits."""
     if values.device != generator.device:
@@ -174,6 +183,12 @@ def jitter_by_value(values: Tensor, size: float, generator: torch.Generator) -> 
 def truncate_to_tf32(values: Tensor) -> Tensor:
     """As a tensor core does with float32 operands that nothing has rounded."""
     return (values.float().view(torch.int32) & -0x2000).view(torch.float32).to(values.dtype)
+
+
+def _are_small_wholes(values: Iterable[Any]) -> bool:
+    """Which every type holds, and every order adds up exactly."""
+    floats = (x for x in tensors_in(values) if x.is_floating_point())
+    return all(holds_exact_wholes(x, derived_precision("bf16").result_jitter) for x in floats)
 
 
 def _unfolds_too_far(x: Tensor) -> bool:

@@ -15,7 +15,7 @@ from fusedserve.models.base.precision import (
     Precision,
 )
 
-from .arithmetic import jitter, round_to_tf32
+from .arithmetic import holds_exact_wholes, jitter, round_to_tf32
 from .elementwise import Elementwise
 from .nonfinite import misplaced
 from .oracle import REDUCED_LEVELS, Distance, Inputs, Oracle, Pause, finite, measure
@@ -193,6 +193,8 @@ class Judge:
             return functools.partial(jitter, size=size, generator=self._generator)
 
         def after(result: Tensor, terms: int) -> Tensor:
+            if holds_exact_wholes(result, precision.result_jitter):
+                return result
             # Adding the terms one after another is the least accurate order that is still right.
             return noise(max(precision.result_jitter, ULP * math.sqrt(terms)))(result)
 

@@ -19,7 +19,7 @@ from fusedserve.models.base.precision import (
     Precision,
 )
 
-from .arithmetic import jitter, jitter_by_value, round_to_tf32
+from .arithmetic import holds_exact_wholes, jitter, jitter_by_value, round_to_tf32
 from .oracle import Inputs, Oracle
 from .pieces import scattered
 from .selection import Selection, Selector
@@ -151,6 +151,8 @@ class Elementwise:
             return functools.partial(jitter, size=size * strength, generator=generator)
 
         def after(result: Tensor, terms: int) -> Tensor:
+            if holds_exact_wholes(result, precision.result_jitter):
+                return result
             size = max(precision.result_jitter, ULP * math.sqrt(terms))
             return jitter_by_value(result, size * strength, generator)
 

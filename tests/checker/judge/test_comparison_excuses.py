@@ -220,3 +220,41 @@ def test_rounding_to_tf32_keeps_the_nan_of_a_gpu():
         .isnan()
         .all()
     )
+
+
+def quantized(x, rounding=torch.round, zero=0):
+    return (rounding(x * 20) + zero).clamp(-128, 127).to(torch.int8)
+
+
+def count(x):
+    return (x > 0).float().sum(1).long()
+
+
+def integer_product(x):
+    return (quantized(x).float() @ quantized(x).float().T).int()
+
+
+@pytest.mark.parametrize(
+    ("function", "right", "wrong"),
+    [
+        (quantized, lambda x: quantized(x / 3 * 3), lambda x: quantized(x, torch.trunc)),
+        (quantized, quantized, lambda x: quantized(x, zero=(quantized(x) == 9) * 1)),
+        (
+            lambda x: quantized(x) / 20,
+            lambda x: quantized(x) * 0.05,
+            lambda x: quantized(x, torch.trunc) / 20,
+        ),
+        (count, lambda x: (x > 0).sum(1), lambda x: count(x[:, 1:])),
+        (integer_product, integer_product, lambda x: integer_product(x) - 1),
+    ],
+    ids=["truncated", "one level", "dequantized", "count", "product"],
+)
+def test_a_cast_of_whole_floats_to_integers_excuses_nothing(function, right, wrong):
+    x = normal(8, 64)
+    assert judge(function, x, right(x)).passed
+    assert not judge(function, x, wrong(x)).passed
+
+
+def test_a_value_halfway_between_two_levels_may_round_either_way():
+    x = with_value(normal(8, 64), (0, 0), 0.3250001)
+    assert judge(quantized, x, with_value(quantized(x), (0, 0), 6)).passed
