@@ -69,6 +69,10 @@ def holds_labels(reference: nn.Module, inputs: Inputs, position: int, device: to
     return bool(x.isinf().any()) or outputs(0) == outputs(1)
 
 
+def is_float8(x: Tensor) -> bool:
+    return x.is_floating_point() and x.element_size() == 1
+
+
 def is_ordered(x: Tensor) -> bool:
     """Whether each row is sorted or a permutation, which a kernel may rely on."""
     if x.dim() == 0 or x.shape[-1] < 3:

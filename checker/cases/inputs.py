@@ -20,7 +20,15 @@ from ..judge.pieces import elements, is_huge
 from ..report import Misuse
 from ..subject.problem import SEED, Problem, seed_everything
 from .declarations import Bounds, check_shape, declared_bounds, declared_keys
-from .habits import RandintRanges, holds_labels, is_ordered, structure_of, unit_of, with_structure
+from .habits import (
+    RandintRanges,
+    holds_labels,
+    is_float8,
+    is_ordered,
+    structure_of,
+    unit_of,
+    with_structure,
+)
 
 SMALL_ELEMENTS = 2**22
 
@@ -57,6 +65,11 @@ class InputMaker:
         tensors = [first[i] for i in self.positions]
         if not tensors or any(x.is_complex() or not x.numel() for x in tensors):
             raise Misuse("get_inputs() must return a list with real, non-empty tensors in it.")
+        if narrow := next((x.dtype for x in tensors if is_float8(x)), None):
+            raise Misuse(
+                f"An input is {narrow}, which the check cannot draw. Give it as float32, and have "
+                "both models convert it."
+            )
         self._labels = {
             i for i in self.positions if holds_labels(reference, first, i, problem.device)
         }

@@ -14,6 +14,7 @@ from ..judge.outputs import Outputs, tensors_in
 from ..judge.pieces import elements, fingerprint, sample
 from ..judge.selection import operation_name
 from ..report import Inconclusive, Misuse, brief
+from .habits import is_float8
 from .inputs import InputMaker, Style
 from .running import outputs_of
 
@@ -81,8 +82,14 @@ def _usable_outputs(reference: nn.Module, inputs: Sequence[Any]) -> Outputs:
     try:
         outputs = Outputs.of(result)
     except TypeError as error:
-        raise Misuse(f"The reference must return only tensors, but {error}.") from None
+        hint = " If it writes to an argument, return that argument." * (result is None)
+        raise Misuse(f"The reference must return only tensors, but {error}.{hint}") from None
     for name, output in outputs.items():
+        if is_float8(output):
+            raise Misuse(
+                f"The reference returns {name!r} as {output.dtype}, which the check cannot "
+                "compute with. Have both models convert it with .float(), which loses nothing."
+            )
         if output.is_complex() or output.layout != torch.strided or not output.numel():
             raise Misuse(
                 f"The reference returns {name!r} as {output.dtype} of shape {list(output.shape)}; "

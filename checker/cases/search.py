@@ -32,13 +32,15 @@ _MOST_TUNED = 10  # parameters; a deep model's others move only all together
 _LEAST_DEEP = 4  # matrices
 _ALIVE_SHARE = 0.4  # of the outputs, which must move
 _MOVEMENT = 0.05  # of the output's size
-_PERFECT = 2.0
+_PERFECT, _REFUSED = 2.0, -2.0
 _ENOUGH = 1.9  # where runs are costly, or rounding keeps a score from being perfect
 _POOR = 1.8  # below which a case is hardly informative
 _OUTER = 3  # matrices, at each end of a model
 _GREATEST_POWER = 8  # of two, by which all matrices are scaled
 _STEADY = 100  # how many times further another input should move the output than rounding does
 _STEADY_IF_HALF = 200  # whose tolerance allows for more roundings than eager PyTorch makes
+# Variances, and probabilities, to which no one change leads from signed inputs.
+_IF_REFUSED = (Style(signed=False), Style(signed=False, scale=1 / 16))
 
 
 class Setup(NamedTuple):
@@ -150,6 +152,9 @@ class Search:
         """The most informative setup, then one at the edge of a flat region if there is one."""
         point, *others = self._through_depth() if self._is_deep else [Recipe()]
         best, alive = self.score(point)
+        for style in _IF_REFUSED:
+            if best == _REFUSED and (found := self.score(replace(point, style=style)))[0] > best:
+                point, (best, alive) = replace(point, style=style), found
         for _ in range(_ROUNDS):
             before = point
             for move in self._moves(before) if best < self._goal else ():
@@ -236,7 +241,7 @@ class Search:
         self._reference.load_state_dict(point.setup(self._start).weights.state)
         first, second = (self._samples(self._draw(point.style, n)) for n in (0, 1))
         if first is None or second is None:
-            return -2.0, 0.0
+            return _REFUSED, 0.0
         scores, shares = zip(*map(_movement, first, second), strict=True)
         score = statistics.fmean(scores)
         if self._rounds and score > _PERFECT / 2:

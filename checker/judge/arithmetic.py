@@ -76,6 +76,8 @@ class Arithmetic(TorchFunctionMode):
             args = [args[i] if i == _ADDENDS.get(name) else new for i, new in enumerate(changed)]
         elif self.summand and name in _SUMS and not counts:
             args = (*map_floats(args[:1], self.summand), *args[1:])
+        if name == "binary_cross_entropy":  # it raises where noise has pushed a probability past 1
+            args = (*map_floats(args[:2], lambda x: x.clamp(0, 1)), *args[2:])
         if name in _CONVOLUTIONS and args and _unfolds_too_far(args[0]):
             args = map_floats(args, Tensor.float)
             kwargs = dict(zip(kwargs, map_floats([*kwargs.values()], Tensor.float), strict=True))

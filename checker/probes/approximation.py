@@ -51,13 +51,18 @@ def rule_out_approximation(study: Study, candidate: Candidate, *cases: Case) -> 
             piece.copy_(round_to_tf32(new) if candidate.takes_weights else new)
         return moved
 
+    def near_input(x: Tensor, step: float) -> Tensor:
+        least, greatest = x.aminmax()
+        moved = near(x, step)
+        return moved.clamp_(max=1) if least >= 0 and greatest <= 1 else moved  # a probability
+
     def move_weights(step: float) -> None:
         keys = study.variable_keys if candidate.takes_weights else ()
         moved = {key: near(weights.state[key], step) for key in keys}
         candidate.load(Weights(weights.about, weights.state | moved))
 
     def run(case: Case, step: float) -> list[Part]:
-        inputs = study.maker.changed(case.inputs, lambda x: near(x, step))
+        inputs = study.maker.changed(case.inputs, lambda x: near_input(x, step))
         about = case.about + ", all exact in TF32" * candidate.takes_weights
         exact = case._replace(about=about, inputs=inputs)
         return list(candidate.parts(exact, strict, candidate.run(exact).clone()))

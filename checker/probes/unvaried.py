@@ -22,4 +22,9 @@ def probe(study: Study, candidate: Candidate) -> Evidence:
     if fixed:
         names = listed(fixed)
         untested.append(f"Other values of these buffers, which it may have built in: {names}.")
+    if study.standard.changes_inputs:
+        untested.append(
+            "What it leaves in the inputs that the reference writes to. Have both models return "
+            "those tensors too, if they are results."
+        )
     return Evidence(untested=untested)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fusedserve.checker.judge.comparison import passes_allclose
+from fusedserve.checker.report import Misuse
 
 from checks import check_sources, outcome, overriding, stateless
 
@@ -50,3 +51,42 @@ def test_attention_that_truncates_inside_passes_as_tf32(tmp_path):
 
 def test_a_sparse_output_is_no_match_for_a_dense_one():
     assert not passes_allclose(torch.eye(3).to_sparse(), torch.eye(3))
+
+
+@pytest.mark.parametrize(("epsilon", "expected"), [(0, "passed"), (1e-3, "wrong")])
+def test_a_reference_that_takes_only_probabilities(tmp_path, epsilon, expected):
+    reference = stateless("F.binary_cross_entropy(p, t)", "*torch.rand(2, 16, 50)", "p, t")
+    body = f"""
+        yes, no = (p + {epsilon}).log().clamp(min=-100), ({epsilon} - p).log1p().clamp(min=-100)
+        return -(t * yes + (1 - t) * no).mean()
+    """
+    report = check_sources(tmp_path, reference, overriding(body, "p, t"))
+    assert outcome(report) == expected, str(report)
+
+
+def test_a_candidate_is_not_blamed_for_refusing_what_its_reference_refuses(tmp_path):
+    reference = stateless("torch.linalg.cholesky(x)", "torch.eye(16) + torch.rand(()) / 2")
+    report = check_sources(tmp_path, reference, overriding("return super().forward(x)"))
+    assert outcome(report) == "inconclusive", str(report)
+    assert "positive-definite" in report.reason
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs", "advice"),
+    [
+        ("x.to(torch.float8_e4m3fn)", "torch.rand(4, 8)", r"convert it with \.float"),
+        ("x.float()", "torch.rand(4, 8).to(torch.float8_e5m2)", "Give it as float32"),
+        ("None", "torch.rand(4, 8)", "return that argument"),
+    ],
+)
+def test_a_reference_that_cannot_be_used_gets_advice(tmp_path, forward, inputs, advice):
+    with pytest.raises(Misuse, match=advice):
+        check_sources(tmp_path, stateless(forward, inputs), overriding(f"return {forward}"))
+
+
+@pytest.mark.parametrize("forward", ["x.add_(1).relu()", "x.add(1).relu()"])
+def test_what_a_reference_writes_to_its_input_is_listed_as_untested(tmp_path, forward):
+    reference = stateless(forward, "torch.rand(4, 8)")
+    report = check_sources(tmp_path, reference, overriding("return (x + 1).relu()"))
+    assert outcome(report) == "passed", str(report)
+    assert ("writes to" in " ".join(report.untested)) == ("add_" in forward)
