@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ..report import Misuse
 
+_GENERATED = re.compile("level_([0-9]+)_problem_([0-9]+)_")  # by KernelBench's scripts
+
 
 @dataclass
 class Pairing:
@@ -60,14 +62,17 @@ def _listed(folder: Path, others: Sequence[Path]) -> dict[Path, Path]:
 
 def _by_name(references: dict[Path, Path], candidates: dict[Path, Path]) -> Pairing:
     by_name = {name: [path] for path, name in references.items()}
-    by_number = defaultdict(list)
+    by_number, by_level = defaultdict(list), defaultdict(list)
     for path, name in references.items():
         if number := _leading_number(name):
             by_number[number].append(path)
+            by_level[path.parent.resolve().name, number[1]].append(path)
     pairing = Pairing()
     for path, name in candidates.items():
         number = _leading_number(name)
         found = by_name.get(name) or (number and by_number.get(number))
+        if not found and (generated := _GENERATED.match(name.name)):
+            found = by_level.get((f"level{generated[1]}", int(generated[2])))
         # Both folders may have a utils.py.
         if found and (_mentions(path, b"ModelNew") or _mentions(found[0], b"Model")):
             pairing.references[path] = found

@@ -44,6 +44,14 @@ def test_each_subfolder_has_its_own_numbers(paired):
     assert (pairs, unpaired) == ([("r/c/two/0.py", "r/two/0_b.py")], ["r/one/0_a.py"])
 
 
+@pytest.mark.parametrize("references", ["r", "r/level2"])
+def test_kernelbench_names_a_generated_kernel_by_level_and_problem(paired, references):
+    second, third = (f"c/level_{level}_problem_7_sample_0_kernel.py" for level in (2, 3))
+    pairs, unpaired = paired(f"r/level1/7_a.py r/level2/7_b.py {second} {third}", references, "c")
+    assert pairs == [(second, "r/level2/7_b.py")]
+    assert third in unpaired
+
+
 def test_one_reference_for_a_folder_that_holds_it_and_a_helper(paired):
     assert paired("r.py a.py helper.py", "r.py", ".") == ([("a.py", "r.py")], ["helper.py"])
 
