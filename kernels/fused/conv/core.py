@@ -156,6 +156,21 @@ def store_pixels(
     tile: Tile, out_ptr: tl.tensor, block: tl.tensor, values: tl.tensor, G: tl.constexpr
 ) -> None:
     """Put values shaped like those of `convolve` in their places in an (N, C, H, W) output."""
+    if G.block_m * G.block_n > 128 * 128 and values.shape[1] > G.block_c // 4:
+        # In quarters, or the addresses of the widest tile would spill registers.
+        halves = tl.reshape(values, [G.block_m, 2, values.shape[1] // 2, G.columns])
+        lower, upper = tl.split(tl.permute(halves, [0, 2, 3, 1]))
+        store_pixels(tile, out_ptr, 2 * block, lower, G)
+        store_pixels(tile, out_ptr, 2 * block + 1, upper, G)
+    else:
+        _store_channels(tile, out_ptr, block, values, G)
+
+
+@device_function
+def _store_channels(
+    tile: Tile, out_ptr: tl.tensor, block: tl.tensor, values: tl.tensor, G: tl.constexpr
+) -> None:
+    """`block` counts in as many channels as `values` has."""
     plane = (tile.out_height * tile.out_width).to(tl.uint32).to(tl.int64)
     out_ptr += tile.sample * G.out_channels * plane
     if G.stride_h * G.stride_w == 1:  # the walkers are the output's pixels, in order
@@ -180,7 +195,7 @@ def _store_runs(
     """`first` has the first pixel of each run of neighbours, which is aligned to the run's size."""
     RUN: tl.constexpr = G.block_m * G.columns // first.shape[0]
     # Counted from the sample's first, or a loop over blocks would keep every offset in registers.
-    channel = block * G.block_c + tl.arange(0, G.block_c)[:, None]
+    channel = block * values.shape[1] + tl.arange(0, values.shape[1])[:, None]
     mask = exists[None, :]
     if G.out_channels % G.block_c != 0:
         mask &= channel < G.out_channels

@@ -109,7 +109,11 @@ def _multiply_groups(
     unscale = tl.load(unscale_ptr + row, mask_m, 0.0) if SPLIT else 1.0
     slots = _features(slots, unscale, per_feature_ptr + column, PADDED_N, SPLIT)
     if STORES:
-        tl.store(target_ptr + row[:, None] * PADDED_N + column[None, :], slots, mask_m[:, None])
+        # In halves, or the widest tile would spill registers on its way through shared memory.
+        left, right = tl.split(tl.permute(tl.reshape(slots, [BLOCK_M, 2, BLOCK_N // 2]), [0, 2, 1]))
+        targets = target_ptr + (row * PADDED_N + first)[:, None] + tl.arange(0, BLOCK_N // 2)
+        tl.store(targets, left, mask_m[:, None])
+        tl.store(targets + BLOCK_N // 2, right, mask_m[:, None])
     else:
         tails = _features(tails, unscale, per_feature_ptr + tail_column, PADDED_N, SPLIT)
         GROUPS: tl.constexpr = BLOCK_N // SLOT
