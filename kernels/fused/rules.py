@@ -103,7 +103,9 @@ class Gemm(NamedTuple):
     tail: int  # or, if not 0, that those beyond its slot are
     stores: bool  # whether the features go through memory, in which case nothing is padded
     segment: int  # the length of the partial sums, or 0 for one whole sum
-    tiles: Sequence[Launch]  # all are compiled, and each batch size takes its quickest
+    tiles: Sequence[
+        Launch
+    ]  # from the smallest; all are compiled, for any batch size to choose from
 
 
 def gemm(group: int, in_features: int, is_split: bool, tuned: Tuning) -> Gemm:
@@ -135,13 +137,33 @@ def _gemm_tile(m: int, n: int, tail: int, tuned: Tuning) -> Launch:
 
 
 def quickest_tile(tiles: Sequence[Launch], rows: int, features: int, tuned: Tuning) -> Launch:
-    def bytes_read(tile: Launch) -> int:
-        """By the busiest processor, for each step along the rows."""
-        m, n = tile["BLOCK_M"], tile["BLOCK_N"]
-        waves = cdiv(cdiv(rows, m) * cdiv(features, n), tuned.processors)
-        return waves * (m + n + tile.get("TAIL_N", 0))
+    return min(tiles, key=lambda tile: _bytes_read(tile, rows, features, tuned))
 
-    return min(tiles, key=bytes_read)
+
+def quickest_parts(tiles: Sequence[Launch], rows: int, features: int, tuned: Tuning) -> list[range]:
+    """The features of each tile. Where a last wave would be nearly empty, a smaller one ends it."""
+    whole = quickest_tile(tiles, rows, features, tuned)
+    options = [[range(features if tile is whole else 0) for tile in tiles]]
+    *smaller, largest = tiles
+    down, width = cdiv(rows, largest["BLOCK_M"]), largest["BLOCK_N"]
+    full_waves = down * (features // width) // tuned.processors
+    if 0 < (cut := full_waves * tuned.processors // down * width) < features and smaller:
+        last = quickest_tile(smaller, rows, features - cut, tuned)
+        rest = [range(cut, features if tile is last else cut) for tile in smaller]
+        options.append([*rest, range(cut)])
+
+    def cost(parts: list[range]) -> int:
+        pairs = zip(tiles, parts, strict=True)
+        return sum(_bytes_read(tile, rows, len(part), tuned) for tile, part in pairs)
+
+    return min(options, key=cost)
+
+
+def _bytes_read(tile: Launch, rows: int, features: int, tuned: Tuning) -> int:
+    """By the busiest processor, for each step along the rows."""
+    m, n = tile["BLOCK_M"], tile["BLOCK_N"]
+    waves = cdiv(cdiv(rows, m) * cdiv(features, n), tuned.processors)
+    return waves * (m + n + tile.get("TAIL_N", 0))
 
 
 def _stage_bytes(m: int, n: int, k: int) -> int:

@@ -62,13 +62,13 @@ def prepare(operands: GroupnormMin, tuned: Tuning) -> Callable[[Plan], Buffer]:
 
     def describe(plan: Plan) -> Buffer:
         rows, x = plan.input.shape[0], pack_rows(plan, weight.shape[-1])
-        chosen = rules.quickest_tile(tiles, rows, groups * slot, tuned)
+        parts = rules.quickest_parts(tiles, rows, groups * slot, tuned)
         target = plan.scratch(rows, len(weight)) if stores else x.minima
-        for tile in tiles:
-            programs = cdiv(rows, tile["BLOCK_M"]) * cdiv(groups * slot, tile["BLOCK_N"])
+        for tile, part in zip(tiles, parts, strict=True):
             plan.launch(
-                _multiply_groups, programs if tile is chosen else 0,
-                x.values, x.unscale, weight, per_feature, target, operands.eps, rows,
+                _multiply_groups, cdiv(rows, tile["BLOCK_M"]) * cdiv(len(part), tile["BLOCK_N"]),
+                x.values, x.unscale, weight, per_feature, target, operands.eps,
+                rows, len(part), part.start // tile["BLOCK_N"],
                 COLUMNS=x.values.shape[-1], **sizes, **tile,
             )  # fmt: skip
         if stores:
@@ -81,7 +81,8 @@ def prepare(operands: GroupnormMin, tuned: Tuning) -> Callable[[Plan], Buffer]:
 @Kernel
 def _multiply_groups(
     x_ptr: tl.tensor, unscale_ptr: tl.tensor, weight_ptr: tl.tensor, per_feature_ptr: tl.tensor,
-    target_ptr: tl.tensor, eps: tl.float32, rows: tl.int32,
+    target_ptr: tl.tensor, eps: tl.float32,
+    rows: tl.int32, features: tl.int32, skipped_tiles: tl.int32,
     COLUMNS: tl.constexpr, N: tl.constexpr, PADDED_N: tl.constexpr, K: tl.constexpr,
     FIRST_TAIL: tl.constexpr, GROUP: tl.constexpr, SLOT: tl.constexpr, SPLIT: tl.constexpr,
     SEGMENT: tl.constexpr, STORES: tl.constexpr,
@@ -90,7 +91,8 @@ def _multiply_groups(
 ) -> None:  # fmt: skip
     """The target is the features, or else the minima. With no tail, all of its code is dead."""
     await_earlier_kernel(STARTS_EARLY)
-    tile_m, tile_n = locate(rows, N, BLOCK_M, BLOCK_N)
+    tile_m, tile_n = locate(rows, features, BLOCK_M, BLOCK_N)
+    tile_n += skipped_tiles
     row = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     mask_m, k = row < rows, tl.arange(0, BLOCK_K)
     WIDTH: tl.constexpr = TAIL_N if TAIL_N else BLOCK_N

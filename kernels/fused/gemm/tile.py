@@ -11,10 +11,10 @@ _LOWEST = tl.constexpr(-(2**31))
 
 @device_function
 def locate(
-    rows: tl.tensor, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+    rows: tl.tensor, features: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
     """Neighbouring programs share a tile of weights, so that it comes from memory once."""
-    tiles_n = tl.cdiv(N, BLOCK_N)
+    tiles_n = tl.cdiv(features, BLOCK_N)
     tile_m, tile_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
     return tl.swizzle2d(tile_m, tile_n, tl.cdiv(rows, BLOCK_M), tiles_n, _ROW_TILES_PER_GROUP)
 

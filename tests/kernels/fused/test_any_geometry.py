@@ -42,6 +42,7 @@ pytestmark = [
 
 SEEDS = int(os.environ.get("GEOMETRY_SEEDS", 60 if torch.cuda.is_available() else 6))
 MOST_WEIGHTS = math.inf if torch.cuda.is_available() else 60_000  # the interpreter is slow
+PAST_A_WAVE = 2120 if torch.cuda.is_available() else 35  # groups of 18, for 132 processors or 2
 
 
 # What a few small draws would miss.
@@ -57,6 +58,12 @@ CORNERS = {
     "groups that are stored": (GEMM, linear(4000, 147, 3), (4000,), FLOAT16),
     "groups with a full tail": (GEMM, linear(70, 576, 3), (70,), FLOAT32),
     "groups with a padded tail": (GEMM, linear(64, 333, 9), (64,), BFLOAT16),
+    "a last wave of smaller tiles": (
+        GEMM,
+        linear(16, 18 * PAST_A_WAVE, PAST_A_WAVE),
+        (16,),
+        FLOAT16,
+    ),
     "tails of one feature": (GEMM, linear(24, 700, 140), (24,), FLOAT16),
     "a group in several steps": (GEMM, linear(9, 9000, 1), (9,), BFLOAT16),
     "rows that end inside a step": (GEMM, linear(200, 96, 6), (200,), FLOAT16),
