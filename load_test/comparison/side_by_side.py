@@ -16,6 +16,7 @@ from .scenarios import ARCHITECTURES, Scenario
 
 # As shares of the time for a figure.
 _WARM_UP, _SETTLING, _BARE_SOCKET = 0.25, 0.05, 0.5
+_MANY_SHAPES_SECONDS = 3.0  # of warm-up, since a server may prepare something for each shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +72,13 @@ class SideBySide:
             about = {"model": scenario.model, "shape": scenario.shape, "clients": scenario.clients}
             about |= {"lengths": scenario.lengths} if scenario.lengths else {}
             row, summaries = self.results.add(scenario.part, about), {}
-            # These meet many more shapes, for each of which a server may prepare something.
-            share = 1 if scenario.part == ARCHITECTURES else _WARM_UP
+            warm_up = _WARM_UP * self.seconds
+            if scenario.part == ARCHITECTURES:
+                warm_up = max(self.seconds, _MANY_SHAPES_SECONDS * (scenario.clients > 1))
+            brief = {CHANGING: 0.0, BARE: _WARM_UP * _BARE_SOCKET * self.seconds}
             for server, run in runs.items():
                 with self.results.figure(f"{scenario}, {server}"):
-                    summaries[server] = self._run(*run, warm_up=share * (server != CHANGING))
+                    summaries[server] = self._run(*run, brief.get(server, warm_up))
                     row |= figures(summaries, scenario.instances)
 
     def _discover(self, scenario: Scenario) -> Workload:
@@ -86,8 +89,8 @@ class SideBySide:
         return known
 
     def _run(self, target: Target, workload: Workload, step: Step, warm_up: float) -> Summary:
-        """The warm-up is a step of its own, so that it ends only when its slowest request has."""
-        first = [dataclasses.replace(step, duration=warm_up * step.duration, warmup=0)]
+        """The seconds of warm-up are a step of their own, which ends with its slowest request."""
+        first = [dataclasses.replace(step, duration=warm_up, warmup=0)]
         for each in (*(first if warm_up else []), step):
             tally = self.generator.run(target, [workload], each)
             if tally.errors:
