@@ -150,9 +150,10 @@ def converted(module: nn.Module, change: Change) -> nn.Module:
 
 def round_to_tf32(values: Tensor) -> Tensor:
     # This gives each NaN its usual bits. A GPU's has all of them set, and would carry into a zero.
-    bits = values.float().nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
-    rounded = (bits >> 13).bitwise_and_(1).add_(bits).add_(0xFFF).bitwise_and_(-0x2000)
-    return rounded.view(torch.float32).to(values.dtype)
+    rounded = values.to(torch.float32, copy=True).nan_to_num_(math.nan, math.inf, -math.inf)
+    bits = rounded.view(torch.int32)
+    bits.add_((bits >> 13).bitwise_and_(1)).add_(0xFFF).bitwise_and_(-0x2000)
+    return rounded.to(values.dtype)
 
 
 def round_to(level: Level, values: Tensor) -> Tensor:
