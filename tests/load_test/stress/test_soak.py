@@ -10,6 +10,7 @@ import anyio.to_thread
 import pytest
 
 from fusedserve.load_test.stress.soak import bounded_threads, pool_threads
+from fusedserve.service.memory.threads import Threads
 
 ROUNDS = range(20)
 on_any_host = pytest.mark.parametrize("cores", [1, 2, 16, 256])
@@ -42,7 +43,7 @@ def test_the_allowance_is_what_the_servers_pools_hold():
         for name, module in list(sys.modules.items())
         if name.startswith("fusedserve.service.")
         for value in vars(module).values()
-        if isinstance(value, ThreadPoolExecutor)
+        if isinstance(value, Threads)
     }
-    sizes = [pool._max_workers for pool in (*ours, ThreadPoolExecutor())]  # asyncio's is a default
+    sizes = [*(pool.most for pool in ours), ThreadPoolExecutor()._max_workers]  # like asyncio's
     assert pool_threads(os.cpu_count()) == sum(sizes) + asyncio.run(anyio_threads())
