@@ -104,11 +104,12 @@ class Replayer:
             taken = set(batch)
             self._waiting[family] = [job for job in jobs if job not in taken]
         if graph:
-            turns = (CANDIDATES, GRAPHS) if family.handle.model.runs_alone else (GRAPHS,)
-            if Turn.try_all(turns):
-                return self._launch(graph, batch, turns)
-            self._park(family, batch[-1])
-        for job in batch:
+            self._launch(family, graph, batch)
+        else:
+            self._to_workers(batch)
+
+    def _to_workers(self, jobs: list[Job]) -> None:
+        for job in jobs:
             self._engine.to_workers(job)
 
     def _park(self, family: Kind, until: Job) -> None:
@@ -121,8 +122,13 @@ class Replayer:
         self._parked.add(family)
         until.done.add_done_callback(resume)
 
-    def _launch(self, graph: Graph, jobs: list[Job], turns: tuple[Turn, ...]) -> None:
+    def _launch(self, family: Kind, graph: Graph, jobs: list[Job]) -> None:
         stream, started = self._stream, time.perf_counter()
+        turns = (CANDIDATES, GRAPHS) if family.handle.model.runs_alone else (GRAPHS,)
+        if not Turn.try_all(turns):
+            self._park(family, until=jobs[-1])
+            self._to_workers(jobs)
+            return
         try:
             if graph.staging:
                 for job in jobs:
@@ -210,5 +216,4 @@ class Replayer:
             give_up_graphs(jobs[0].handle, error)
         else:
             log.error("A graph could not be replayed", exc_info=error)
-        for job in jobs:
-            self._engine.to_workers(job)
+        self._to_workers(jobs)

@@ -166,9 +166,10 @@ def launches(graphs, monkeypatch):
     """The rows of each graph that was launched, and of its jobs."""
     seen, launch = [], Replayer._launch
 
-    def noting(self, graph, jobs, turns):
-        seen.append((graph.rows, sum(job.rows for job in jobs)))
-        launch(self, graph, jobs, turns)
+    def noting(self, family, graph, jobs):
+        launch(self, family, graph, jobs)
+        if family not in self._parked:
+            seen.append((graph.rows, sum(job.rows for job in jobs)))
 
     monkeypatch.setattr(Replayer, "_launch", noting)
     return seen
