@@ -21,6 +21,7 @@ SPARED = {
     "Ticket.__exit__", "Ticket.close", "Ticket._release", "Engine.withdraw", "Engine.complete",
     "Upload.close", "BorrowedSocket.close", "DirectProtocol.connection_lost", "Request.__exit__",
     "Request.close", "_FramedProtocol.connection_made", "Runtime.run", "Engine._serve",
+    "DirectProtocol.__init__",  # the event loop calls it before it accepts the connection
 }  # fmt: skip
 WITHIN_SPARED = "Runner.run"
 # They only lead to a request's clean-up. What they call is not spared.

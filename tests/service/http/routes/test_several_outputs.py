@@ -12,6 +12,9 @@ import safetensors.torch
 import torch
 import tritonclient.http as triton
 
+from fusedserve.models import CATALOGUE
+from fusedserve.models.weights import build, demo_state
+
 from cases import MIN_SUM
 from emulated_graphs import PROGRAM, until_replayed
 from servers import Server, eventually
@@ -218,15 +221,19 @@ def test_npy_is_answered_with_safetensors_if_there_are_several(served, rows):
 def test_a_built_in_model_keeps_its_type_on_the_wire(served, name):
     x = torch.from_numpy(sample((2, 64, 5, 7))).to(getattr(torch, name))
     body = safetensors.torch.save({"x": x})
-    want = in_order(served.http.post(f"/infer/{name}?backend=reference", content=body))["output"]
+    eager = in_order(served.http.post(f"/infer/{name}?backend=reference", content=body))["output"]
     response = until_replayed(
         served, name, lambda: served.http.post(f"/infer/{name}", content=body)
     )
-    assert want.dtype == x.dtype
-    torch.testing.assert_close(in_order(response)["output"], want)
+    got, spec = in_order(response)["output"], CATALOGUE[MIN_SUM]
+    assert got.dtype == eager.dtype == x.dtype
+    # The promise is about float64, from which the eager model strays by several ulps.
+    want = build(spec.reference, demo_state(spec)).to(x.dtype).double()(x.double())
+    ulps = want.abs().log2().floor().exp2() * torch.finfo(x.dtype).eps
+    assert (got - want).norm() <= max((eager - want).norm(), ulps.norm())
     as_npy = served.http.post(f"/infer/{name}", content=to_npy(x.float().numpy()), headers=NPY)
     assert from_npy(as_npy.content).dtype == (np.float16 if name == "float16" else np.float32)
-    torch.testing.assert_close(torch.from_numpy(from_npy(as_npy.content)).to(x.dtype), want)
+    assert torch.equal(torch.from_numpy(from_npy(as_npy.content)).to(x.dtype), got)
 
 
 @pytest.mark.parametrize(("name", "value"), [("ids", 50), ("ids", -1), ("mask", 2)])
