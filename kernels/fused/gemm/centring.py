@@ -18,9 +18,8 @@ from .rows import NO_MINIMUM, Rows
 class Centred(NamedTuple):
     values: Buffer
     means: Buffer
-    norms: (
-        Buffer  # (rows, 3): of `values`, of what their rounding lost, and weighted for truncation
-    )
+    # (rows, 3): of `values`, of what their rounding lost, and weighted for truncation.
+    norms: Buffer
 
 
 def centre_rows(plan: Plan, x: Rows) -> Centred:

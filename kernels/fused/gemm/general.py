@@ -38,15 +38,15 @@ def prepare(operands: GroupnormMin, tuned: Tuning) -> Callable[[Plan], Buffer]:
     slot, tail, stores, segment, tiles = rules.gemm(
         group, operands.weight.shape[1], is_split, tuned
     )
-    padded = cdiv(groups * slot, PADDING) * PADDING
+    all_slots = cdiv(groups * slot, PADDING) * PADDING
+    all_tails = cdiv(all_slots // slot * tail, PADDING) * PADDING
 
     def in_slots(tensor: Tensor) -> Tensor:
         """All the slots, and then all the tails."""
         by_group = pad(tensor.reshape(groups, group, -1), (0, 0, 0, slot + tail - group))
         slots, tails = (part.flatten(0, 1) for part in by_group.split([slot, tail], 1))
-        spare, spare_tails = padded - len(slots), padded * tail // slot - len(tails)
-        spare_tails += -(len(tails) + spare_tails) % PADDING
-        return torch.cat([pad(slots, (0, 0, 0, spare)), pad(tails, (0, 0, 0, spare_tails))])
+        slots = pad(slots, (0, 0, 0, all_slots - len(slots)))
+        return torch.cat([slots, pad(tails, (0, 0, 0, all_tails - len(tails)))])
 
     weight = in_slots(operands.weight)
     if is_split:
@@ -57,7 +57,6 @@ def prepare(operands: GroupnormMin, tuned: Tuning) -> Callable[[Plan], Buffer]:
     vectors = (operands.linear_bias, operands.norm_weight, operands.norm_bias)
     per_feature = torch.stack([unscale, *(in_slots(vector.float())[:, 0] for vector in vectors)])
     sizes = {"N": groups * slot, "PADDED_N": len(weight), "K": weight.shape[-1]}
-    sizes |= {"FIRST_TAIL": padded}
     sizes |= {"GROUP": group, "SLOT": slot, "SPLIT": is_split, "SEGMENT": segment, "STORES": stores}
 
     def describe(plan: Plan) -> Buffer:
@@ -69,7 +68,7 @@ def prepare(operands: GroupnormMin, tuned: Tuning) -> Callable[[Plan], Buffer]:
                 _multiply_groups, cdiv(rows, tile["BLOCK_M"]) * cdiv(len(part), tile["BLOCK_N"]),
                 x.values, x.unscale, weight, per_feature, target, operands.eps,
                 rows, len(part), part.start // tile["BLOCK_N"],
-                COLUMNS=x.values.shape[-1], **sizes, **tile,
+                COLUMNS=x.values.shape[-1], FIRST_TAIL=all_slots, **sizes, **tile,
             )  # fmt: skip
         if stores:
             normalise_stored(plan, target, per_feature, x.minima, groups, group, operands.eps)

@@ -33,6 +33,7 @@ _LOOP_BYTES = 256 * 1024  # the most that one call on the event loop copies
 _WAIT_SECONDS = 0.01
 _FAST_BYTES_PER_SECOND = 20e6
 _WAIT_TIMEVAL = struct.pack("ll", 0, int(_WAIT_SECONDS * 1e6))
+_LIBC = ctypes.PyDLL(None, use_errno=True)
 _FIONBIO = ctypes.c_ulong(termios.FIONBIO)
 _WAIT_FOR_ALL = int(socket.MSG_WAITALL)  # `|` on the enum runs Python code
 
@@ -153,10 +154,5 @@ class BorrowedSocket:
 
 def _set_blocking(duplicate: socket.socket, blocks: bool) -> None:
     """Unlike `setblocking` it keeps the GIL, which a thread would otherwise take from the loop."""
-    if _libc().ioctl(duplicate.fileno(), _FIONBIO, ctypes.byref(ctypes.c_int(not blocks))):
+    if _LIBC.ioctl(duplicate.fileno(), _FIONBIO, ctypes.byref(ctypes.c_int(not blocks))):
         raise OSError(ctypes.get_errno(), "The socket's mode cannot be set")
-
-
-@functools.cache
-def _libc() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None, use_errno=True)
