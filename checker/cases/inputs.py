@@ -34,6 +34,7 @@ from .habits import (
 from .lengths import lengths_in
 
 SMALL_ELEMENTS = 2**22
+_MOST_DRAWN_ON_A_CPU = 2**18  # elements, which take it 2 ms
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Style:
 
 def generator_for(elements: int, device: torch.device, seed: int) -> torch.Generator:
     """On the CPU unless that is slow, so that a small case is the same on every device."""
-    return torch.Generator(device if elements > SMALL_ELEMENTS else "cpu").manual_seed(seed)
+    return torch.Generator(device if elements > _MOST_DRAWN_ON_A_CPU else "cpu").manual_seed(seed)
 
 
 class InputMaker:

@@ -65,6 +65,7 @@ class Arithmetic(TorchFunctionMode):
     summand: Change | None
     selector: Selector | None
     reads_bits: bool = False  # it has seen floats viewed as integers
+    convolves: bool = False  # it has seen an operation in which cuDNN may use TF32
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -76,6 +77,7 @@ class Arithmetic(TorchFunctionMode):
             args, kwargs = self._as_float32_bits(args[0], dtype), {}
         if not (name.endswith("_") and name not in _PRODUCTS) and "out" not in kwargs:
             args, kwargs = self._of_one_type(args, kwargs)
+        self.convolves |= name in _TF32_BY_DEFAULT
         change = self.convolution if name in _TF32_BY_DEFAULT else None
         change = self.product if name in _PRODUCTS else change
         counts = self.summand and name in _EXACT_ON_WHOLES and _are_small_wholes(args)

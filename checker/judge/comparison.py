@@ -18,7 +18,7 @@ from fusedserve.models.base.precision import (
 from .arithmetic import ResultChange, jitter, round_to_tf32
 from .elementwise import Elementwise
 from .nonfinite import misplaced
-from .oracle import REDUCED_LEVELS, Distance, Inputs, Oracle, Pause, finite, measure
+from .oracle import REDUCED_LEVELS, Distance, Inputs, Oracle, Pause, count_finite, finite, measure
 from .outputs import Outputs, SharedRuns, tensors_in
 from .pieces import elements, flat_pieces, is_huge
 from .selection import Selector
@@ -152,7 +152,7 @@ class Judge:
             _MOVING_SHARE * oracle.count, _FEW_OUTPUTS
         )
         if passed and informative:  # an output that was excused for overflowing shows nothing
-            informative = 2 * sum(map(_count_finite, oracle.split(got))) > oracle.count
+            informative = 2 * count_finite(oracle.split(got)) > oracle.count
         figures = (error.worst, error.norm / unit, limit.norm / unit)
         return Comparison(passed, informative, *figures), faults
 
@@ -287,7 +287,7 @@ def _promise(precision: Precision, oracle: Oracle) -> Distance:
     limit = Distance(norm, WORST_OVER_RMS * norm / math.sqrt(max(oracle.count, 1)))
     limit |= oracle.size.times(_ULPS)
     limit |= Distance(math.sqrt(oracle.count), 1.0).times(_FLOAT64_CANCELLATION)
-    if precision.tf32_operands:
+    if precision.tf32_operands and oracle.convolves:
         limit |= oracle.distance(oracle.run(convolution=round_to_tf32, key="tf32")).times(4)
     if precision.level in REDUCED_LEVELS:
         limit |= oracle.distance(oracle.run_at(precision.level, key="level")).times(4)
@@ -303,11 +303,7 @@ def _ulps(want: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _if_any(masks: Iterable[Tensor]) -> list[Tensor] | None:
     found = list(masks)
-    return found if any(mask.any() for mask in found) else None
-
-
-def _count_finite(values: Tensor) -> int:
-    return int(values.isfinite().count_nonzero())
+    return found if torch.stack([mask.any() for mask in found]).any() else None
 
 
 def _lookalike(x: Tensor, generator: torch.Generator) -> Tensor:

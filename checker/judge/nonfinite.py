@@ -18,10 +18,12 @@ def misplaced(oracle: Oracle, precision: Precision, got: Tensor) -> Iterator[Ten
     """For each slice, the outputs that are of a class that no fair arithmetic gives."""
     for inputs, want, part in zip(oracle.inputs, oracle.want, oracle.split(got), strict=True):
         wrong = ~_same_class(part, want)
-        if wrong.any():
-            for narrow in oracle.narrow_runs(precision.level, inputs):
-                wrong &= ~_fair_beside(part, narrow, want)
-                del narrow
+        if not wrong.any():
+            yield wrong
+            continue
+        for narrow in oracle.narrow_runs(precision.level, inputs):
+            wrong &= ~_fair_beside(part, narrow, want)
+            del narrow
         if wrong.any():
             # Grouped otherwise, a sum of products can give Inf - Inf, or avoid it.
             could_be_regrouped = part.isnan() | (part.isinf() & want.isnan())

@@ -97,7 +97,7 @@ class Oracle:
         self.want = list(self.run(selector=selector, key="exact"))
         self.name = name or self._shared.names[0]
         self.selects, self.ties_are_free = selector.ran, selector.ties_are_free
-        self.reads_bits = self._shared.reads_bits
+        self.reads_bits, self.convolves = self._shared.reads_bits, self._shared.convolves
         self._unordered_axis = selector.unordered_axis(self.want[-1])
         self.want = list(map(self._in_order, self.want))
         self.shape = list(self.want[0].shape)
@@ -105,8 +105,8 @@ class Oracle:
             axis = method.output_batch_axis
             self.shape[axis] = sum(part.shape[axis] for part in self.want)
         self.size = measure(self.want)
-        self.count = sum(int(part.isfinite().sum()) for part in self.want)
-        total = sum(float(finite(part).sum(dtype=torch.float64)) for part in self.want)
+        self.count = count_finite(self.want)
+        total = float(sum(finite(part).sum(dtype=torch.float64) for part in self.want))
         self.spread = measure(part - total / max(self.count, 1) for part in self.want).norm
 
     def run(
@@ -136,6 +136,7 @@ class Oracle:
             with arithmetic, approximating(self._approximations):
                 outputs = self._exact(*arguments)
             self._shared.reads_bits |= arithmetic.reads_bits
+            self._shared.convolves |= arithmetic.convolves
             return outputs
 
         for output in self._outputs(call, instead, key):
@@ -214,9 +215,16 @@ def finite(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0)
 
 
+def count_finite(parts: Iterable[Tensor]) -> int:
+    return int(sum(part.isfinite().count_nonzero() for part in parts))
+
+
 def measure(parts: Iterable[Tensor]) -> Distance:
-    norm = worst = 0.0
+    """It waits for the device only once, as each wait is long on a card that jobs share."""
+    figures = []
     for part in (finite(x) if x.is_floating_point() else x.double() for x in parts):
-        norm = math.hypot(norm, float(torch.linalg.vector_norm(part, dtype=torch.float64)))
-        worst = max(worst, float(part.abs_().max()) if part.numel() else 0.0)
-    return Distance(norm, worst)
+        if part.numel():
+            norm = torch.linalg.vector_norm(part, dtype=torch.float64)
+            figures.append(torch.stack([norm, *part.aminmax()]))
+    rows = torch.stack(figures).abs_().tolist() if figures else [[0.0, 0.0]]
+    return Distance(math.hypot(*(row[0] for row in rows)), max(max(row[1:]) for row in rows))

@@ -37,6 +37,7 @@ class SharedRuns:
         self.names: list[str] = []  # known after the first run
         self.selector = Selector()  # that of the exact run
         self.reads_bits = False  # of floats, as integers
+        self.convolves = False
         self._untaken: dict[Hashable, Outputs] = {}
 
     def output(self, name: str | None, key: Hashable, run: Callable[[], object]) -> Tensor:

@@ -47,12 +47,12 @@ def sample(x: Tensor) -> Tensor:
 
 def fingerprint(values: Iterable[Any]) -> list[int]:
     """Changes with any bit of any tensor, and with the order of its elements."""
-    sums = []
+    sums: list[int] = []
     for x in tensors_in(values):
         whole = getattr(torch, f"int{8 * x.element_size()}")
-        for piece in flat_pieces(x):
-            odd = torch.arange(1, 2 * len(piece), 2, device=x.device)
-            sums.append(int(odd.mul_(piece.view(whole)).sum()))
+        pieces = [piece.view(whole) for piece in flat_pieces(x)]
+        odd = torch.arange(1, 2 * len(pieces[0]), 2, device=x.device)
+        sums += torch.stack([(odd[: len(piece)] * piece).sum() for piece in pieces]).tolist()
     return sums
 
 
