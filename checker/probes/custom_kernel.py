@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch import UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..evidence import Evidence
 from ..judge.outputs import tensors_in
 from ..study import Study
 from ..subject.candidate import Candidate
 from ..subject.guard import Raised
-from .unwritten_output import new_memory_poisoned
+from .unwritten_output import DispatchMode, new_memory_poisoned
 
 _NONE_RAN = "No custom kernel ran: at its own size, PyTorch's operators computed every value."
 
@@ -46,15 +45,11 @@ def _has_compiled() -> bool:
     return bool(utils and utils.counters["stats"]["unique_graphs"])
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(DispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.saw_one = False
         self._sums: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

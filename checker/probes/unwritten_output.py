@@ -2,17 +2,21 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..cases.case import Case
 from ..evidence import Evidence, found
 from ..judge.pieces import flat_pieces
+from ..judge.selection import operation_name
 from ..report import Finding, Kind
 from ..study import Study
 from ..subject.candidate import Candidate
+from ..subject.guard import Raised
 
 
 def probe(study: Study, candidate: Candidate) -> Evidence:
@@ -27,17 +31,46 @@ def find_unwritten(candidate: Candidate, case: Case, plain: Tensor | None = None
         outputs = candidate.run(case).values() if plain is None else [candidate.call(case)]
         return list(map(_is_poison, outputs))
 
-    anyway = poisoned() if plain is None else [_is_poison(plain)]
     with new_memory_poisoned():
         masks = poisoned()
-    pairs = ((a, b) for a, b in zip(masks, anyway, strict=True) if a.shape == b.shape)
+    if not _count(masks):
+        return None
+    anyway = poisoned() if plain is None else [_is_poison(plain)]
+    count = _count(masks, anyway)
+    if count < _count(masks):  # the plain run may have been given memory that held poison
+        try:
+            with _NewMemoryZeroed():
+                anyway = poisoned()
+            count = max(count, _count(masks, anyway))
+        except Raised:  # it cannot run under a mode
+            candidate.renew()
+    total = sum(map(Tensor.numel, masks))
+    message = f"{count:,} of its {total:,} outputs come from memory that it never wrote."
+    return Finding(Kind.UNWRITTEN_OUTPUT, message, case.about) if count else None
+
+
+def _count(masks: list[Tensor], excused: list[Tensor] | None = None) -> int:
+    if excused:
+        masks = [a & ~b for a, b in zip(masks, excused, strict=True) if a.shape == b.shape]
     # A GPU counts booleans in a copy of eight times their size.
-    pieces = (piece for pair in pairs for piece in zip(*map(flat_pieces, pair), strict=True))
-    if count := sum(int((a & ~b).count_nonzero()) for a, b in pieces):
-        total = sum(map(Tensor.numel, masks))
-        message = f"{count:,} of its {total:,} outputs come from memory that it never wrote."
-        return Finding(Kind.UNWRITTEN_OUTPUT, message, case.about)
-    return None
+    return int(sum(piece.count_nonzero() for mask in masks for piece in flat_pieces(mask)))
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+
+class _NewMemoryZeroed(DispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        return result.zero_() if operation_name(func).startswith(("empty", "new_empty")) else result
 
 
 def _is_poison(values: Tensor) -> Tensor:
