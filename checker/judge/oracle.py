@@ -147,12 +147,8 @@ class Oracle:
         self, instead: Iterable[Inputs] | None = None, key: str | None = None
     ) -> Iterator[Tensor]:
         """The reference as it is, at its own precision."""
-
-        def call(part: Inputs) -> object:
-            with cudnn_in_float32(self._is_strict), approximating(self._approximations):
-                return self._reference(*copies(part))
-
-        return self._outputs(call, instead, key)
+        how = self._approximations, self._is_strict
+        return self._outputs(lambda part: run_eagerly(self._reference, part, *how), instead, key)
 
     def run_truncating(
         self, instead: Iterable[Inputs] | None = None, key: str | None = None
@@ -209,6 +205,13 @@ class Oracle:
     def _in_order(self, output: Tensor) -> Tensor:
         axis = self._unordered_axis
         return output if axis is None else output.sort(axis).values
+
+
+def run_eagerly(
+    reference: nn.Module, inputs: Inputs, approximations: Sequence[Approximation], is_strict: bool
+) -> object:
+    with cudnn_in_float32(is_strict), approximating(approximations):
+        return reference(*copies(inputs))
 
 
 def finite(values: Tensor) -> Tensor:

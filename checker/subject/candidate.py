@@ -20,6 +20,7 @@ from ..judge.comparison import Comparison, Judge, form_of, judges, worst_of
 from ..judge.oracle import Inputs
 from ..judge.outputs import Outputs, tensors_in
 from ..judge.pieces import elements, fingerprint, flat_pieces, is_huge
+from ..judge.screening import is_near_eager
 from ..judge.standard import Standard
 from ..judge.twins import Twins
 from ..report import Failure, Finding, Kind, listed
@@ -139,7 +140,7 @@ class Candidate:
             judge = self.judge(case, standard)
             yield Part(case, require_form(case, got, judge), judge)
             return
-        for piece in self._pieces(case):
+        for piece in self._pieces(case, got):
             for judge in judges(*self._question(piece, standard)):
                 part = piece._replace(output=judge.oracle.name)
                 output = self._narrowed(part, got)
@@ -149,14 +150,20 @@ class Candidate:
     def expect(self, case: Case, got: Tensor | Outputs | None = None) -> Comparison:
         """Raises a Failure unless its outputs, or `got`, are right."""
         got = self.run(case) if got is None else got
-        results, standard = [], self.standard
+        results: list[Comparison] = []
+        standard = self.standard
         if case.about in self.ill_conditioned and standard.precision.level != "bf16":
             standard = replace(standard, precision=derived_precision("fp16"))
-        for part in () if self._matches_eager(case, got) else self.parts(case, standard, got):
-            comparison, faults = part.judge.locate(part.got)
-            if not comparison.passed:
-                raise Mismatch(*part, comparison, faults)
-            results.append(comparison)
+        screens = isinstance(got, Outputs)
+        for piece in () if self._matches_eager(case, got) else self._pieces(case, got):
+            # The first piece gives the figures. After one that is far from eager, the rest will be.
+            if results and (screens := screens and self._is_near_eager(piece, got)):
+                continue
+            for part in self.parts(piece, standard, got):
+                comparison, faults = part.judge.locate(part.got)
+                if not comparison.passed:
+                    raise Mismatch(*part, comparison, faults)
+                results.append(comparison)
         self.comparisons.append(worst_of(results or [_NOTHING_SHOWN]))
         return self.comparisons[-1]
 
@@ -185,9 +192,9 @@ class Candidate:
             standard = replace(standard, exact_type=torch.float32)
         return standard, self._reference, inputs, second or None, self._twins
 
-    def _pieces(self, case: Case) -> list[Case]:
-        cut = self.standard.cut
-        pieces = cut.pieces(case.inputs) if cut and case.rows is None else []
+    def _pieces(self, case: Case, got: Tensor | Outputs) -> list[Case]:
+        cut, is_whole = self.standard.cut, case.rows is None and isinstance(got, Outputs)
+        pieces = cut.pieces(case.inputs) if cut and is_whole else []
         return [case._replace(rows=rows) for rows in pieces] if len(pieces) > 1 else [case]
 
     def _narrowed(self, case: Case, got: Outputs) -> Tensor:
@@ -201,6 +208,16 @@ class Candidate:
             raise Failure(Finding(Kind.WRONG, message, case.about))
         # A view would keep the whole of a huge output alive.
         return output.narrow(axis, case.rows.start, case.rows.stop - case.rows.start).clone()
+
+    def _is_near_eager(self, piece: Case, got: Tensor | Outputs) -> bool:
+        """If so a judge would pass it, and its runs in float64 are saved."""
+        standard, _, inputs, *_ = self._question(piece, None)
+        assert isinstance(got, Outputs)
+        for name in [piece.output] if piece.output else standard.names:
+            output = self._narrowed(piece._replace(output=name), got)
+            if not is_near_eager(standard, self._reference, inputs, name, output):
+                return False
+        return True
 
     def _is_huge_and_whole(self, case: Case) -> bool:
         standard = self.standard

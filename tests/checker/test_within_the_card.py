@@ -70,6 +70,14 @@ def test_its_peak_is_near_the_references(tmp_path, small_pieces, name):
     assert used - on_the_host <= 1.4 * eager
 
 
+@pytest.mark.parametrize("row", [0, 100, 255])
+def test_one_wrong_value_shows_in_any_piece(tmp_path, small_pieces, row):
+    wrong = overriding(f"y = x.relu()\ny[{row}, 7] += 0.01 * (1 + y[{row}, 7])\nreturn y")
+    entry, log = PairEntry(**write_pair(tmp_path, large(1024)["input"], wrong), own_size=True), []
+    run_check(Order("tested", entry, CPU, 300), log, lambda *_: None)
+    assert outcome(build_report("tested", "cpu", log)) == "wrong"
+
+
 def assert_passes_under(gib, folder, reference):
     """The reference's file sets the cap, in the check's own process."""
     device = torch.device("cuda", torch.cuda.current_device())
