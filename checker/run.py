@@ -15,7 +15,7 @@ from fusedserve.models.config.specs import configured_spec
 from fusedserve.models.weights import State
 
 from .cases.sizes import Sizes
-from .contract import Contract, Transfer
+from .contract import Contract, Route, Transfer
 from .evidence import Evidence, build_report, found, merged, record
 from .examination import examine
 from .judge.pieces import sample
@@ -29,6 +29,7 @@ from .speed import measure_speed
 from .study import Study, Traits, first_look, study_reference
 from .subject import files
 from .subject.candidate import Candidate
+from .subject.deferred_copies import DeferredCopies
 from .subject.guard import Guard, Progress
 from .subject.initialisers import KnownDraws
 from .subject.loans import Loans
@@ -202,10 +203,14 @@ def _candidate(study: Study, build: Build, guard: Guard) -> Candidate:
     guard.loans = loans = Loans(study.reference)
 
     def construct(transfer: Transfer, state: State, seed: int) -> nn.Module:
+        # Only on this route does nothing come of what the constructor reads of its weights.
+        defers = transfer.route is Route.STATE_DICT and bool(state)
+        copies = DeferredCopies([*study.stock.state.values(), *state.values()])
         problem = study.problem
         if study.weights_wait_on_host:
-            problem = replace(problem, before_moving=functools.partial(loans.lend, state=state))
-        with draws.reused():
+            lend = functools.partial(loans.lend, state=state, values_of=copies.values_of)
+            problem = replace(problem, before_moving=lend)
+        with draws.reused(), copies if defers else nullcontext():
             return build(problem, transfer, state, seed)
 
     return Candidate(construct, study.reference, study.standard, guard)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fusedserve.models.weights import State
 
+from ..judge.arithmetic import Change
 from ..judge.pieces import fingerprint, flat_pieces
 from ..report import Failure, Kind
 
@@ -32,7 +33,7 @@ class Loans:
         """Once the borrower is gone."""
         self._loans = []
 
-    def lend(self, model: nn.Module, state: State) -> None:
+    def lend(self, model: nn.Module, state: State, values_of: Change = lambda x: x) -> None:
         """In place of each matrix that `model` has yet to move, and that equals the reference's.
 
         The reference must hold `state`.
@@ -40,7 +41,9 @@ class Loans:
         spare = {k: w for k, w in self._reference.named_parameters() if w.dim() > 1 and k in state}
         for name, theirs in () if self._was_written else model.named_parameters():
             keys = [name] if name in spare else list(spare)
-            if theirs.is_cpu and (key := next((k for k in keys if _same(spare[k], theirs)), None)):
+            may_borrow = theirs.is_cpu and type(theirs) is nn.Parameter
+            equal = (key for key in keys if _same(spare[key], values_of(theirs)))
+            if may_borrow and (key := next(equal, None)):
                 weight = spare.pop(key)
                 theirs.data = weight.data
                 self._loans.append(_Loan(weight, state[key], fingerprint([weight])))
@@ -70,7 +73,7 @@ class Loans:
 def _same(ours: Tensor, theirs: Tensor) -> bool:
     if (ours.shape, ours.dtype, ours.layout) != (theirs.shape, theirs.dtype, theirs.layout):
         return False
-    if not (ours.is_contiguous() and theirs.is_contiguous() and type(theirs) is nn.Parameter):
+    if not (ours.is_contiguous() and theirs.is_contiguous()):
         return False
     pieces = zip(flat_pieces(ours), flat_pieces(theirs), strict=True)
     return all(torch.equal(a, b.to(a.device)) for a, b in pieces)

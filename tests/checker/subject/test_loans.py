@@ -67,8 +67,8 @@ def test_a_check_with_lent_weights(tmp_path, monkeypatch, body, expected):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", "")  # so that what a check sets is undone
     shared, lend = [], Loans.lend
 
-    def spy(self, model, state):
-        lend(self, model, state)
+    def spy(self, model, **options):
+        lend(self, model, **options)
         shared.append(sharing(self._reference, model))
 
     monkeypatch.setattr(Loans, "lend", spy)
