@@ -23,7 +23,7 @@ from .study import Study
 from .subject.candidate import Candidate
 from .subject.guard import forbid_eager_fallback, require_plain
 
-_SECONDS_EACH = 0.3
+_SECONDS_ON_A_CPU, _SECONDS_ON_A_GPU = 0.3, 0.1  # for each figure. A GPU's times vary less
 _LEAST_COLD_RUNS, _MOST_COLD_RUNS = 3, 25
 _LEAST_MS = 1e-6
 _ABOUT = "timing the candidate"
@@ -48,6 +48,7 @@ def measure_speed(
     wanted = named_outputs(study.reference(*study.standard.for_one_run(inputs)))
     dense = {name for name, output in wanted.items() if output.is_contiguous()}
     del wanted
+    seconds = _SECONDS_ON_A_GPU if device.type == "cuda" else _SECONDS_ON_A_CPU
 
     def finished(name: str, output: Tensor) -> Tensor:
         if type(output) is not Tensor:
@@ -65,13 +66,13 @@ def measure_speed(
         def call() -> list[Tensor]:
             return [finished(*each) for each in named_outputs(model(*inputs)).items()]
 
-        deadline = time.monotonic() + _SECONDS_EACH
+        deadline = time.monotonic() + seconds
         warm = warm_ms(call, device, mark)
         while time.monotonic() < deadline:
             warm = min(warm, warm_ms(call, device, mark))
         warm, cold = max(warm, _LEAST_MS), None
         if device.type == "cuda":
-            runs = min(max(int(1000 * _SECONDS_EACH / warm), _LEAST_COLD_RUNS), _MOST_COLD_RUNS)
+            runs = min(max(int(1000 * seconds / warm), _LEAST_COLD_RUNS), _MOST_COLD_RUNS)
             cold = max(statistics.median(cold_ms([call] * runs, mark)), _LEAST_MS)
         mark()
         return _Cost(warm, cold, peak_bytes(call, device))

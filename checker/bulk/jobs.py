@@ -70,7 +70,7 @@ def _run(orders: Sequence[Order], machine: Machine) -> Generator[Done, None, Non
 
     try:
         while waiting or running:
-            if waiting and len(running) < machine.jobs and not any(c.step.alone for c in running):
+            if waiting and len(running) < machine.jobs and _may_go_on([*running]):
                 order = waiting.popleft()
                 try:
                     running[Child(replace(order, jobs=machine.jobs))] = order, time.monotonic()
@@ -107,18 +107,21 @@ def _advance(child: Child) -> End | Misuse | None:
 
 
 def _give_turns(children: list[Child]) -> None:
-    """A child that is to be timed goes on only once every other one waits.
-
-    While a long step keeps it waiting, the others go on, or builds would run one at a time.
-    """
+    """A child that is to be timed goes on only once every other one waits."""
     timed = [child for child in children if child.step.alone]
-    busy = [child for child in children if not child.step.waits]
-    if timed and not busy:
+    if timed and all(child.step.waits for child in children):
         timed[0].resume()
-    elif not timed or any(c.step_seconds > _LONG_STEP_SECONDS and not c.step.alone for c in busy):
+    elif _may_go_on(children):
         for child in children:
             if child.step.waits and not child.step.alone:
                 child.resume()
+
+
+def _may_go_on(children: list[Child]) -> bool:
+    """Also while a long step holds up a timing, or builds would run one at a time."""
+    busy = (child for child in children if not (child.step.waits or child.step.alone))
+    is_held_up = any(child.step_seconds > _LONG_STEP_SECONDS for child in busy)
+    return is_held_up or not any(child.step.alone for child in children)
 
 
 def _private_bytes(pid: int | None) -> int:

@@ -107,6 +107,20 @@ def test_the_others_go_on_while_a_build_holds_up_a_timing(tmp_path):
     assert dict(ended) == dict.fromkeys(candidates, "passed")
 
 
+def test_a_free_place_is_filled_while_a_build_holds_up_a_timing(tmp_path):
+    ready, started = tmp_path / "ready to be timed", tmp_path / "has started"
+    wait_for = "while not os.path.exists({!r}): time.sleep(0.05)\n".format
+    candidates = {
+        "first": RIGHT,
+        "build": wait_for(str(started)) + RIGHT,
+        "broken": wait_for(str(ready)) + "1 / 0",
+        "last": f"open({str(started)!r}, 'a').close()\n{RIGHT}",
+    }
+    machine = Machine(3, progress=lambda _, about: about == "timing" and ready.touch())
+    ended = outcomes(tmp_path, candidates, machine, times=True)
+    assert dict(ended) == dict.fromkeys(candidates, "passed") | {"broken": "error"}
+
+
 @pytest.mark.gpu
 def test_jobs_that_do_not_fit_the_card_together(tmp_path):
     """Each shrinks its share to that of a card of 2 GiB, so that other tests can use the rest."""
