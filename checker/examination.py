@@ -13,7 +13,7 @@ from .contract import Contract
 from .evidence import Evidence, found
 from .judge.comparison import passes_allclose
 from .judge.outputs import Outputs
-from .judge.pieces import elements, is_huge
+from .judge.pieces import may_stay_on
 from .probes import (
     PROBES,
     compiled_sizes,
@@ -85,7 +85,7 @@ def _usual_check(study: Study, candidate: Candidate) -> tuple[bool, list[Tensor]
     candidate.load(study.stock)
     for number in range(len(study.maker.stock)):
         want = Outputs.of(study.reference(*study.maker.example(number)))
-        if is_huge(elements([want])):
+        if not may_stay_on(study.problem.device, [want]):
             want = Outputs({name: output.cpu() for name, output in want.items()})
         inputs = study.maker.example(number)
         with candidate.guard(first_call.ABOUT):

@@ -11,6 +11,7 @@ from .outputs import tensors_in
 
 PIECE = 2**23  # elements, which are 64 MiB in float64
 _PIECES_IN_HUGE = 8
+_COPIES_TO_SPARE = 4
 
 
 def elements(values: Iterable[Any]) -> int:
@@ -20,6 +21,18 @@ def elements(values: Iterable[Any]) -> int:
 def is_huge(count: float) -> bool:
     """Too many elements to keep a spare copy of."""
     return count > _PIECES_IN_HUGE * PIECE
+
+
+def may_stay_on(device: torch.device, values: Iterable[Any]) -> bool:
+    """Huge tensors wait on the host, unless the greatest need so far leaves ample room for them."""
+    tensors = list(tensors_in(values))
+    if device.type != "cuda" or not is_huge(elements(tensors)):
+        return True
+    free, total = torch.cuda.mem_get_info(device)
+    cap = total * torch.cuda.get_per_process_memory_fraction(device)
+    limit = min(cap, free + torch.cuda.memory_reserved(device))
+    wanted = _COPIES_TO_SPARE * sum(x.nbytes for x in tensors)
+    return torch.cuda.max_memory_allocated(device) + wanted <= limit
 
 
 def is_large_matrix(weight: Tensor) -> bool:
