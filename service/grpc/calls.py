@@ -141,13 +141,12 @@ class Call:
     async def read_tensors(self, may_idle: bool = False) -> Message | None:
         """The next inference message as it arrived, or None at the end of the call."""
         intake, receive = self.calls.intake, self.context.read
-        return await intake.read(receive, self._connection, has_tensors=True, may_idle=may_idle)
+        return await intake.read_tensors(receive, self._connection, may_idle=may_idle)
 
     async def read(self, kind: Any) -> Any:
         """The call's one message, which is small."""
-        message = await self.calls.intake.read(
-            self.context.read, self._connection, has_tensors=False
-        )
+        intake, receive = self.calls.intake, self.context.read
+        message = await intake.read_small(receive, self.send_headers, self._connection)
         with message or self.no_message() as given:
             self.record.received = len(given.data)
             if len(given.data) > SMALL_BYTES:
@@ -167,7 +166,7 @@ class Call:
         record.sent += len(data)
 
     async def send_headers(self) -> None:
-        """For a call that may give up its first write, which would otherwise carry them."""
+        """Ahead of the first write, which would otherwise carry them, and may be given up."""
         with _cancelled_if_gone():
             await self.context.send_initial_metadata(())
 

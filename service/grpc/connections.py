@@ -8,6 +8,7 @@ import contextlib
 import functools
 import ipaddress
 import os
+import select
 import socket
 import stat
 import struct
@@ -34,6 +35,13 @@ class Connection:
 
     def received(self) -> int:
         return self._counts()[1]
+
+    def is_writable(self) -> bool:
+        if self._socket is None:
+            return False
+        poll = select.poll()
+        poll.register(self._socket, select.POLLOUT)
+        return bool(poll.poll(0))
 
     def abort(self) -> None:
         """grpcio cannot end one call whose response is stuck, since the status queues behind it."""

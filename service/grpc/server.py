@@ -35,7 +35,8 @@ class GrpcServer:
         log.info("Serving gRPC on %s", address, extra={"fields": {"message_bytes": limits.message}})
 
         gauge, room = runtime.metrics.add_gauge, self._calls.intake.room
-        gauge("queue_depth", "", lambda: len(room.waiting), queue="grpc")
+        small_room = self._calls.intake.small_room
+        gauge("queue_depth", "", lambda: len(room.waiting) + len(small_room.waiting), queue="grpc")
         about = "Memory for gRPC messages on their way in, and the largest such message."
         gauge("grpc_bytes", about, lambda: room.used, kind="used")
         gauge("grpc_bytes", about, lambda: limits.buffered, kind="budget")
