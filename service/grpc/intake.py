@@ -12,8 +12,9 @@ has ended the read. One whose message is late is refused as soon as another need
 """
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import Disconnected, Overloaded, ServiceError, UploadStalled
@@ -90,13 +91,8 @@ class Intake:
         """The next inference message, or None at the end."""
         await self.room.take_turn(None if may_idle else self._settings.queue_timeout)
         inflow, read, _ = self._start(receive, connection, has_tensors=True, may_idle=may_idle)
-        try:
+        with self._ending(inflow, read):
             return await read.outcome
-        except asyncio.CancelledError:
-            _abandon(read.outcome)
-            raise
-        finally:
-            self._forget(inflow, read)
 
     async def read_small(
         self, receive: _Step, send_headers: _Step, connection: Connection
@@ -107,7 +103,7 @@ class Intake:
         inflow, read, task = self._start(receive, connection, has_tensors=False, may_idle=False)
         turn = self._small_turns[task] = _SmallTurn(inflow, read)
         task.add_done_callback(self._end_small_turn)
-        try:
+        with self._ending(inflow, read):
             await asyncio.wait([read.outcome], timeout=due - time.monotonic())
             if not (task.done() or read.outcome.done()):
                 # grpcio hands over a message that it already has before it reports a later write
@@ -116,8 +112,15 @@ class Intake:
                 turn.is_late = not task.done()
                 self._refuse_late()
             return await read.outcome
+
+    @contextlib.contextmanager
+    def _ending(self, inflow: _Inflow, read: _Read) -> Iterator[None]:
+        try:
+            yield
         except asyncio.CancelledError:
-            _abandon(read.outcome)
+            (outcome := read.outcome).cancel()
+            if not (outcome.cancelled() or outcome.exception()) and (late := outcome.result()):
+                late.release()
             raise
         finally:
             self._forget(inflow, read)
@@ -266,9 +269,3 @@ class Intake:
         if read.has_turn:
             read.has_turn = False
             self.room.add(-self.limits.turn)
-
-
-def _abandon(outcome: asyncio.Future[Message | None]) -> None:
-    outcome.cancel()
-    if not (outcome.cancelled() or outcome.exception()) and (message := outcome.result()):
-        message.release()

@@ -78,6 +78,26 @@ def test_one_wrong_value_shows_in_any_piece(tmp_path, small_pieces, row):
     assert outcome(build_report("tested", "cpu", log)) == "wrong"
 
 
+@pytest.mark.parametrize(
+    ("free", "fraction", "peak", "stays"),
+    [(70, 1, 3, True), (70, 0.05, 3, False), (2, 1, 3, False), (70, 1, 68, False)],
+    ids=["ample room", "capped", "shared with others", "needed for the model"],
+)
+def test_a_huge_output_stays_on_the_device_only_with_room_to_spare(
+    monkeypatch, free, fraction, peak, stays
+):
+    """In GiB, on a card of 80."""
+    for name, answer in {
+        "mem_get_info": (free * GIB, 80 * GIB),
+        "get_per_process_memory_fraction": fraction,
+        "memory_reserved": GIB,
+        "max_memory_allocated": peak * GIB,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
+    output = torch.empty(GIB // 4, device="meta")
+    assert pieces.may_stay_on(torch.device("cuda"), [output]) == stays
+
+
 def assert_passes_under(gib, folder, reference):
     """The reference's file sets the cap, in the check's own process."""
     device = torch.device("cuda", torch.cuda.current_device())
