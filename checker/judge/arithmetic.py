@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedserve.models.base.precision import STORAGE_TYPES, ULP, Level, derived_precision
 
+from .long_products import LONG_PRODUCTS
 from .outputs import tensors_in
 from .pieces import is_large_matrix, rows_in_piece
 from .ranges import within_range
@@ -66,6 +67,7 @@ class Arithmetic(TorchFunctionMode):
     selector: Selector | None
     reads_bits: bool = False  # it has seen floats viewed as integers
     convolves: bool = False  # it has seen an operation in which cuDNN may use TF32
+    has_long_products: bool = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -78,6 +80,7 @@ class Arithmetic(TorchFunctionMode):
         if not (name.endswith("_") and name not in _PRODUCTS) and "out" not in kwargs:
             args, kwargs = self._of_one_type(args, kwargs)
         self.convolves |= name in _TF32_BY_DEFAULT
+        self.has_long_products |= name in LONG_PRODUCTS
         change = self.convolution if name in _TF32_BY_DEFAULT else None
         change = self.product if name in _PRODUCTS else change
         counts = self.summand and name in _EXACT_ON_WHOLES and _are_small_wholes(args)

@@ -289,6 +289,8 @@ def _promise(precision: Precision, oracle: Oracle) -> Distance:
     limit |= Distance(math.sqrt(oracle.count), 1.0).times(_FLOAT64_CANCELLATION)
     if precision.tf32_operands and oracle.convolves:
         limit |= oracle.distance(oracle.run(convolution=round_to_tf32, key="tf32")).times(4)
+    if oracle.has_long_products:
+        limit |= oracle.distance(oracle.run_leaving_the_range(False, oracle.inputs)).times(2)
     if precision.level in REDUCED_LEVELS:
         limit |= oracle.distance(oracle.run_at(precision.level, key="level")).times(4)
         limit |= oracle.distance(oracle.run_truncating(key="truncating")).times(2)

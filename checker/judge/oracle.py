@@ -21,6 +21,7 @@ from .arithmetic import (
     truncate_to_tf32,
 )
 from .cudnn import cudnn_in_float32
+from .long_products import LeavingTheRange
 from .outputs import SharedRuns, tensors_in
 from .selection import Selector
 from .twins import Twins
@@ -98,6 +99,7 @@ class Oracle:
         self.name = name or self._shared.names[0]
         self.selects, self.ties_are_free = selector.ran, selector.ties_are_free
         self.reads_bits, self.convolves = self._shared.reads_bits, self._shared.convolves
+        self.has_long_products = self._shared.has_long_products
         self._unordered_axis = selector.unordered_axis(self.want[-1])
         self.want = list(map(self._in_order, self.want))
         self.shape = list(self.want[0].shape)
@@ -137,6 +139,7 @@ class Oracle:
                 outputs = self._exact(*arguments)
             self._shared.reads_bits |= arithmetic.reads_bits
             self._shared.convolves |= arithmetic.convolves
+            self._shared.has_long_products |= arithmetic.has_long_products
             return outputs
 
         for output in self._outputs(call, instead, key):
@@ -167,12 +170,21 @@ class Oracle:
             return self.run(rounding, rounding, rounding, results, instead, key=key)
         return self.run(convolution=rounding, product=rounding, instead=instead, key=key)
 
+    def run_leaving_the_range(self, overflows: bool, parts: Iterable[Inputs]) -> Iterator[Tensor]:
+        for part in parts:
+            with LeavingTheRange(overflows):
+                output = next(self.run(instead=[part]))
+            yield output
+
     def narrow_runs(self, level: Level, part: Inputs) -> Iterator[Tensor]:
         """One slice's output in each narrow arithmetic that a kernel may use."""
         yield next(self.run_eagerly([part]))
         if level in REDUCED_LEVELS:
             yield next(self.run_at(level, [part]))
             yield next(self.run_truncating([part]))
+        if self.has_long_products:
+            yield from self.run_leaving_the_range(True, [part])
+            yield from self.run_leaving_the_range(False, [part])
 
     def split(self, output: Tensor) -> Iterable[Tensor]:
         _, rows, axis = self.method
@@ -230,4 +242,6 @@ def measure(parts: Iterable[Tensor]) -> Distance:
             norm = torch.linalg.vector_norm(part, dtype=torch.float64)
             figures.append(torch.stack([norm, *part.aminmax()]))
     rows = torch.stack(figures).abs_().tolist() if figures else [[0.0, 0.0]]
-    return Distance(math.hypot(*(row[0] for row in rows)), max(max(row[1:]) for row in rows))
+    norm, worst = math.hypot(*(row[0] for row in rows)), max(max(row[1:]) for row in rows)
+    # Past 1e154 the squares overflow, and the greatest value is nearly all of the norm.
+    return Distance(norm if norm < math.inf else worst, worst)

@@ -37,7 +37,7 @@ class SharedRuns:
         self.names: list[str] = []  # known after the first run
         self.selector = Selector()  # that of the exact run
         self.reads_bits = False  # of floats, as integers
-        self.convolves = False
+        self.convolves = self.has_long_products = False
         self._untaken: dict[Hashable, Outputs] = {}
 
     def output(self, name: str | None, key: Hashable, run: Callable[[], object]) -> Tensor:
