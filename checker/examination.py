@@ -26,7 +26,7 @@ from .probes import (
     run_probes,
 )
 from .probes.running import Probe
-from .report import Inconclusive, Kind, Misuse, Severity
+from .report import Inconclusive, Kind, Misuse, Severity, listed
 from .study import Study, with_informative_setups
 from .subject import transfer
 from .subject.candidate import Candidate
@@ -66,15 +66,25 @@ def examine(study: Study, candidate: Candidate) -> Iterator[Evidence]:
         yield found(at_first)
         return
     if not (known.informative or alone):
-        level = study.standard.precision.level
-        hint = f" The tolerance is {level}'s: a check in float32, or of fewer layers, may succeed."
-        raise Inconclusive(
-            "No weights or inputs were found under which the reference's output depends on "
-            "its input by ten times the tolerance, so a match proves nothing. Have it "
-            "return a value from before the step that flattens it, or give it --weights."
-            + (hint if level in STORAGE_TYPES else "")
-        )
+        raise Inconclusive(_why_nothing_showed(study, candidate))
     yield Evidence(contract=_contract(study, candidate, known))
+
+
+def _why_nothing_showed(study: Study, candidate: Candidate) -> str:
+    if study.variable_keys and not candidate.takes_weights:
+        return (
+            "With stock weights, no inputs were found under which the reference's output depends "
+            "on its input by ten times the tolerance, and ModelNew takes no other weights. Give "
+            f"its parameters the reference's names and shapes ({listed(study.variable_keys)})."
+        )
+    level = study.standard.precision.level
+    hint = f" The tolerance is {level}'s: a check in float32, or of fewer layers, may succeed."
+    return (
+        "No weights or inputs were found under which the reference's output depends on "
+        "its input by ten times the tolerance, so a match proves nothing. Have it "
+        "return a value from before the step that flattens it, or give it --weights."
+        + (hint if level in STORAGE_TYPES else "")
+    )
 
 
 def _usual_check(study: Study, candidate: Candidate) -> tuple[bool, list[Tensor]]:

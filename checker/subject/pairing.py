@@ -27,7 +27,7 @@ def pair(ours: State, theirs: State, needed: list[str]) -> Pairing | None:
     for key in missing:
         twins = [name for name, value in spare.items() if _is_twin(value, ours[key])]
         if len(twins) > 1:
-            twins = [name for name in twins if _leaf(name) == _leaf(key)]
+            twins = [name for name in twins if leaf_of(name) == leaf_of(key)]
         if len(twins) == 1:
             names[key] = twins[0]
             del spare[twins[0]]
@@ -35,11 +35,11 @@ def pair(ours: State, theirs: State, needed: list[str]) -> Pairing | None:
     alike = collections.defaultdict(list)
     for key in missing:
         if key not in names:
-            alike[_layout(ours[key]), _leaf(key)].append(key)
+            alike[_layout(ours[key]), leaf_of(key)].append(key)
     lacking = []
     for (shape, leaf), keys in alike.items():
         shaped = [name for name, value in spare.items() if _layout(value) == shape]
-        named = [name for name in shaped if leaf in _leaf(name)]  # as in `conv_weight`
+        named = [name for name in shaped if leaf in leaf_of(name)]  # as in `conv_weight`
         if len(matches := named or shaped) < len(keys):
             lacking += keys
             continue
@@ -102,5 +102,5 @@ def _is_twin(first: torch.Tensor, second: torch.Tensor) -> bool:
     return same_layout(first, second) and torch.equal(first, second.to(first).reshape(first.shape))
 
 
-def _leaf(key: str) -> str:
+def leaf_of(key: str) -> str:
     return key.rpartition(".")[2]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedserve.models.base.precision import STORAGE_TYPES
+from fusedserve.models.weights import State
 
 from ..cases.case import Case, Weights
 from ..contract import Route, Transfer
@@ -18,7 +19,7 @@ from ..judge.outputs import Outputs, tensors_in
 from ..report import Inconclusive, listed
 from ..study import Study
 from .candidate import Candidate
-from .pairing import drawn_squares, other_guesses, pair
+from .pairing import drawn_squares, leaf_of, other_guesses, pair
 from .problem import SEED
 
 NO_CHECKPOINT_BY_SEED = "A checkpoint cannot be loaded: ModelNew takes its weights only by seed."
@@ -41,9 +42,14 @@ def find(study: Study, candidate: Candidate, matches_by_seed: bool) -> Transfer:
     by_seed, stock = Transfer(Route.SEED), study.stock.state
     candidate.transfer = by_seed
     candidate.load(study.stock)
-    seeded = {key: value.cpu() for key, value in _saved(candidate.module).items()}
+    saved = _saved(candidate.module)
+    # A reference with aliases of its own needs a partner for each.
+    aliases = set() if _aliases(study.reference, {}) else _aliases(candidate.module, stock)
+    seeded = {key: value.cpu() for key, value in saved.items() if key not in aliases}
+    holds_others = bool(_held(candidate.module).keys() - saved.keys())
+    del saved
     pairing = pair(stock, seeded, study.variable_keys)
-    if pairing and pairing.lacking and _held(candidate.module).keys() - seeded.keys():
+    if pairing and pairing.lacking and holds_others:
         pairing = None  # they may be in those
     if not study.variable_keys:
         return Transfer(Route.STATE_DICT, pairing.names) if pairing else by_seed
@@ -67,6 +73,8 @@ def find(study: Study, candidate: Candidate, matches_by_seed: bool) -> Transfer:
     matches_by_seed |= seed_error < _CLOSE
     is_sure = pairing is not None and not pairing.guessed
     as_good = is_sure or not matches_by_seed or min(errors) <= 10 * seed_error + _EXACT
+    # Where the input fades away under stock weights, as in a deep model, anything matches by seed.
+    as_good = as_good or _fades_away(study, candidate)
     if min(errors) < _CLOSE and as_good and trial.replaces_all(options[0]):
         return options[0]
     # Under the same name it may keep something else, such as the transpose.
@@ -93,6 +101,13 @@ def find(study: Study, candidate: Candidate, matches_by_seed: bool) -> Transfer:
     return by_seed
 
 
+def _fades_away(study: Study, candidate: Candidate) -> bool:
+    study.reference.load_state_dict(study.stock.state)
+    cases = (study.case(candidate, study.style, study.sizes.working()) for _ in range(2))
+    first, second = (_sample(Outputs.of(study.reference(*case.inputs))) for case in cases)
+    return _apart(first, second, first) <= _EXACT
+
+
 def _rule_out_transposes(trial: "_Trial", names: dict[str, str], keys: list[str]) -> None:
     """Of a square matrix that it draws itself, nothing says which way round it is kept."""
     if keys and trial.transposing(keys).error(Transfer(Route.STATE_DICT, names)) < _CLOSE:
@@ -115,7 +130,7 @@ class _Trial:
         self._want = _sample(Outputs.of(study.reference(*case().inputs)))
 
     def error(self, transfer: Transfer) -> float:
-        return self._apart(self._output(transfer, SEED), self._want)
+        return _apart(self._output(transfer, SEED), self._want, self._want)
 
     def transposing(self, keys: list[str]) -> Self:
         trial, state = copy.copy(self), self._weights.state
@@ -125,8 +140,8 @@ class _Trial:
     def replaces_all(self, transfer: Transfer) -> bool:
         """If it still uses weights that its constructor drew, its output changes with the seed."""
         first, other, again = (self._output(transfer, seed) for seed in (SEED, SEED + 1, SEED))
-        noise = 0.01 * self._apart(first, self._want) + 10 * self._apart(first, again)
-        return self._apart(first, other) <= noise + _EXACT
+        apart = functools.partial(_apart, first, wanted=self._want)
+        return apart(other) <= 0.01 * apart(self._want) + 10 * apart(again) + _EXACT
 
     def _output(self, transfer: Transfer, seed: int) -> list[Tensor]:
         candidate = self._candidate
@@ -137,14 +152,15 @@ class _Trial:
             got = candidate.forward(case.inputs, case.about)
         return _sample(got)
 
-    def _apart(self, first: list[Tensor], second: list[Tensor]) -> float:
-        """An output of another size tells nothing here. The first probe reports it."""
-        shares = (
-            float((a - b).norm()) / (float((want - want.mean()).norm() or want.norm()) or 1.0)
-            for a, b, want in zip(first, second, self._want, strict=True)
-            if a.shape == b.shape == want.shape
-        )
-        return max(shares, default=0.0)
+
+def _apart(first: list[Tensor], second: list[Tensor], wanted: list[Tensor]) -> float:
+    """An output of another size tells nothing here. The first probe reports it."""
+    shares = (
+        float((a - b).norm()) / (float((want - want.mean()).norm() or want.norm()) or 1.0)
+        for a, b, want in zip(first, second, wanted, strict=True)
+        if a.shape == b.shape == want.shape
+    )
+    return max(shares, default=0.0)
 
 
 def _sample(outputs: Outputs) -> list[Tensor]:
@@ -178,6 +194,15 @@ def holds_half_types(candidate: Candidate) -> bool:
 def _saved(module: nn.Module) -> dict[str, Tensor]:
     """Without its extra state, which may be any object."""
     return {key: x for key, x in module.state_dict().items() if isinstance(x, Tensor)}
+
+
+def _aliases(module: nn.Module, preferred: State) -> set[str]:
+    """Further names of a tensor, as when a layer is both an attribute and in a Sequential."""
+    state = module.state_dict(keep_vars=True)
+    leaves = set(map(leaf_of, preferred))
+    keys = sorted(state, key=lambda key: (key not in preferred, leaf_of(key) not in leaves))
+    first = {id(state[key]): key for key in reversed(keys)}
+    return state.keys() - first.values() - preferred.keys()
 
 
 def _held(module: nn.Module) -> dict[str, Tensor]:

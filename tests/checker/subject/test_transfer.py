@@ -165,3 +165,62 @@ def test_each_way_to_pair_its_own_weights_is_tried(tmp_path, forward, expected):
     assert outcome(report) == expected, str(report)
     assert expected != "passed" or "linear.bias as bias" in report.weights
     assert expected != "inconclusive" or "transpose of the reference's linear.w" in report.reason
+
+
+# With stock weights, nothing of its input reaches its output.
+FADING = """
+def block():
+    return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(block() for _ in range(18)), nn.Linear(16, 16))
+
+    def forward(self, x):
+        return self.layers(x)
+
+get_inputs = lambda: [torch.rand(8, 16)]
+"""
+RENAMED = """
+class ModelNew(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.renamed = Model().layers
+        {}
+
+    def forward(self, x):
+        return self.renamed({})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("statement", "argument", "expected"),
+    [
+        ("self.renamed[0][0].norm = self.renamed[0][1]", "x", "passed"),
+        ("self.gain = self.renamed[3][1].weight", "x", "passed"),
+        ("self.renamed[0][0].norm = self.renamed[0][1]", "x * 1.01", "wrong"),
+        ("pass", "x.half().float()", "reduced precision"),
+    ],
+)
+def test_renamed_layers_take_weights_where_the_seed_shows_nothing(
+    tmp_path, statement, argument, expected
+):
+    report = check_sources(tmp_path, FADING, RENAMED.format(statement, argument))
+    assert (outcome(report), "by state_dict" in report.weights) == (expected, True), str(report)
+
+
+@pytest.mark.slow
+def test_a_model_that_fades_by_seed_is_told_to_take_the_weights(tmp_path):
+    candidate = """
+class ModelNew(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = [Model().eval()]
+
+    def forward(self, x):
+        return self.hidden[0](x)
+"""
+    report = check_sources(tmp_path, FADING.replace("18", "40"), candidate)
+    assert (report.verdict, "takes no other weights" in report.reason) == ("inconclusive", True)
