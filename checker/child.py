@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -64,8 +64,21 @@ def work(pipe: Connection) -> None:
     use_cache(None)
     # NumPy warns of the overflows and NaNs that the check asks for.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
+    _warn_once_for_each_line()
     reporter = _Reporter(start.order, pipe)
     reporter.send(_run(start.order, reporter))
+
+
+def _warn_once_for_each_line() -> None:
+    """Python forgets what it has shown when a filter changes, and a check makes many calls."""
+    show, shown = warnings.showwarning, set()
+
+    def show_once(message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
+        if (category, filename, line) not in shown:
+            shown.add((category, filename, line))
+            show(message, category, filename, line, *rest)
+
+    warnings.showwarning = show_once  # type: ignore[assignment]
 
 
 @contextlib.contextmanager

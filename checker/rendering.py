@@ -72,7 +72,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "Usual check", f"{outcome} allclose(1e-4) with stock weights and get_inputs()"
     if report.timing:
         yield from _timing_rows(report.timing)
-    yield from (("Note", note) for note in report.notes)
+    frozen = report.contract.frozen if report.contract else ()
+    yield from (("Note", note) for note in report.notes if note not in frozen)
     yield from (("Untested", gap) for gap in report.untested)
 
 

@@ -37,6 +37,7 @@ from .verdicts import Memo
 
 _LEAST_OWN_STEP_SECONDS = 60  # a short limit is meant for the candidate, not for starting CUDA
 _SHARE_FOR_THE_SANITIZER = 0.9  # of a step's time, so that it is stopped before the check is
+_PATH_ON_A_GPU = "What it does on a GPU. Its code asks which device it is on, and this is a CPU."
 
 Log = list[Evidence]
 Alone = Callable[[], AbstractContextManager[None]]  # pauses the other jobs
@@ -122,6 +123,9 @@ def _check(order: Order, guard: Guard, log: Log) -> _Attempt:
         guard.progress("the start-up self-check", True)
         log.append(_self_check(order.name, order.entry, order.device))
     first, build = load(order.name, order.entry, guard)
+    candidate_file = order.entry.candidate if isinstance(order.entry, PairEntry) else None
+    if order.device.type == "cpu" and candidate_file and files.asks_for_its_device(candidate_file):
+        log.append(Evidence(untested=[_PATH_ON_A_GPU]))
     start = len(log)
     attempt = _attempt(order, first, build, guard, log)
     if not _may_need_training_mode(order.entry, attempt):

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import shutil
 import sys
 import types
@@ -27,6 +28,9 @@ Factory = Callable[..., nn.Module]
 
 _EXTENSIONS = "TORCH_EXTENSIONS_DIR"
 _CHOSEN_EXTENSIONS = os.environ.get(_EXTENSIONS)
+_ASKS_FOR_THE_DEVICE = re.compile(
+    rb"\bis_cuda\b|cuda\.(is_available|amp)|(==|!=|autocast\(|device_type ?=) ?['\"](cuda|cpu)"
+)
 
 
 def digest(entry: PairEntry) -> str:
@@ -35,6 +39,11 @@ def digest(entry: PairEntry) -> str:
     except OSError as error:
         raise Misuse(f"{error.filename} cannot be read: {error.strerror}.") from None
     return hashlib.sha256(b"\0".join(sources)).hexdigest()
+
+
+def asks_for_its_device(candidate: Path) -> bool:
+    """If so it may take another path on a GPU."""
+    return any(map(_ASKS_FOR_THE_DEVICE.search, find_sources(candidate).texts.values()))
 
 
 def extensions_folder(source_digest: str) -> Path:

@@ -79,3 +79,23 @@ def test_a_candidate_that_is_wrong_in_both_modes_is_reported_as_in_evaluation():
     alone = check_example("conv_batchnorm_relu/wrong_skips_the_norm", training=False)
     assert report.notes[-1].startswith("It does not pass in training mode either")
     assert dataclasses.replace(report, notes=report.notes[:-1]) == alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("condition", "is_listed"),
+    [("x.is_cuda", True), ("x.device.type == 'cuda'", True), ("x.dim() == 9", False)],
+)
+def test_a_path_for_the_gpu_is_untested_on_a_cpu(tmp_path, condition, is_listed):
+    candidate = overriding(f"return x if {condition} else super().forward(x)")
+    report = check_sources(tmp_path, LINEAR, candidate)
+    assert report.verdict == "passed"
+    assert any("on a GPU" in gap for gap in report.untested) == is_listed
+
+
+@pytest.mark.slow
+def test_a_frozen_axis_and_a_warning_are_each_shown_once(tmp_path, capfd):
+    body = "import warnings; warnings.warn(f'old {x.shape}')\nreturn super().forward(x.view(8, 32))"
+    report = check_sources(tmp_path, LINEAR, overriding(body))
+    assert str(report).count("Fixed: axis 0") == 1, str(report)
+    assert capfd.readouterr().err.count("UserWarning: old") == 1
