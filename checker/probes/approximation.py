@@ -6,6 +6,7 @@ error of a wrong formula stays. So nothing is allowed for TF32 here, however dee
 """
 
 import math
+import random
 from dataclasses import replace
 
 import torch
@@ -42,21 +43,21 @@ def rule_out_approximation(study: Study, candidate: Candidate, *cases: Case) -> 
     Where it takes no weights, the inputs alone move, and are left for it to round.
     """
     weights, generator = candidate.weights, torch.Generator(study.problem.device).manual_seed(0)
-    level = study.standard.precision.level
+    level, factors = study.standard.precision.level, random.Random(0)
     strict = replace(study.standard, precision=derived_precision(level, exact_operands=True))
 
-    def near(values: Tensor, step: float) -> Tensor:
+    def near(values: Tensor, step: float, factor: float = 1.0) -> Tensor:
         """A piece at a time, as huge weights wait on the host and must stay there."""
         moved = values.clone(memory_format=torch.contiguous_format)
         for piece in flat_pieces(moved):
             new = piece.to(study.problem.device)
-            new = jitter(new, step, generator) if step else new
+            new = jitter(new, step, generator).mul_(factor) if step else new
             piece.copy_(round_to_tf32(new) if candidate.takes_weights else new)
         return moved
 
-    def near_input(x: Tensor, step: float) -> Tensor:
+    def near_input(x: Tensor, step: float, factor: float) -> Tensor:
         least, greatest = x.aminmax()
-        moved = near(x, step)
+        moved = near(x, step, factor)
         if study.style.folded and len(inside := moved[(least <= moved) & (moved <= greatest)]):
             return moved.clamp_(inside.min(), inside.max())  # which TF32 holds as well
         return moved.clamp_(max=1) if least >= 0 and greatest <= 1 else moved  # a probability
@@ -67,7 +68,10 @@ def rule_out_approximation(study: Study, candidate: Candidate, *cases: Case) -> 
         candidate.load(Weights(weights.about, weights.state | moved))
 
     def run(case: Case, step: float) -> list[Part]:
-        inputs = study.maker.changed(case.inputs, lambda x: near_input(x, step))
+        # Jitter averages out of a long mean, which would round as it did. The inputs share the
+        # factor, or it would shift their differences, and a wrong formula's error with them.
+        factor = 1 + factors.uniform(-step, step)
+        inputs = study.maker.changed(case.inputs, lambda x: near_input(x, step, factor))
         about = case.about + ", all exact in TF32" * candidate.takes_weights
         exact = case._replace(about=about, inputs=inputs)
         return list(candidate.parts(exact, strict, candidate.run(exact).clone()))
@@ -125,6 +129,16 @@ def rule_out_approximation(study: Study, candidate: Candidate, *cases: Case) -> 
             finding = named or with_cause(mismatch.finding, Kind.WRONG, _SYSTEMATIC)
         fault = cudnn_in_float32()(differing(candidate, strict, finding))
         raise Shown(finding, exact, candidate.weights, fault)
+
+
+def outweighs_a_step(got: Tensor, judge: Judge) -> bool:
+    """Whether the error is more than the output moves with its inputs, so that any would last."""
+    oracle, generator = judge.oracle, torch.Generator(got.device).manual_seed(0)
+
+    def stepped(x: Tensor) -> Tensor:
+        return x if x.equal(x.round()) else jitter(x, _STEP, generator)  # labels stay
+
+    return oracle.distance(oracle.split(got)).norm > oracle.distance(oracle.run(stepped)).norm
 
 
 def _error(got: Tensor, judge: Judge) -> Tensor:

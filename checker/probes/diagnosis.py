@@ -14,10 +14,10 @@ from ..report import Failure, Finding, Kind, with_cause
 from ..study import Study
 from ..subject.candidate import Candidate, Mismatch, identical, require_form
 from ..subject.transfer import holds_half_types
-from .approximation import rule_out_approximation
+from .approximation import outweighs_a_step, rule_out_approximation
 from .first_call import AUTOTUNING
 from .formulas import as_approximation
-from .ill_conditioned import has_sums, is_exact_elsewhere, plain_like
+from .ill_conditioned import has_sums, is_exact_elsewhere, misses_float32, plain_like
 from .shrinking import Shown, differing
 from .unwritten_output import find_unwritten
 
@@ -34,6 +34,7 @@ _MAGNIFIED = (
 _EACH_TIME = "The same input gets another answer each time."
 _ONCE = f"Later calls on the same input are far closer. That may be a race. {AUTOTUNING}"
 _SAME_NOISE = 10  # the most that one draw of it is over the greatest of a few others
+_PLAIN_DRAWS = 3  # a single output can round to nearly itself
 
 
 def diagnose(study: Study, candidate: Candidate, mismatch: Mismatch) -> Finding:
@@ -107,7 +108,7 @@ def _as_rounding(
         return None
     # The rounding of weights that cannot be moved would last, as a wrong formula's error does.
     if candidate.takes_weights or (study.maker.continuous() and not holds_half_types(candidate)):
-        rule_out_approximation(study, candidate, mismatch.case)
+        _require_rounding(study, candidate, mismatch, got, level)
     # One ReLU that flips can hide a fault in a case, and after a concession no other would show it.
     if candidate.takes_weights and middle_matrices(study.reference):
         rule_out_approximation(study, candidate, plain_like(study, candidate, mismatch.case))
@@ -126,3 +127,31 @@ def _as_rounding(
             return None  # ties and zeros make no type round, so it mishandles them
     cause = f"That is as accurate as {_LEVEL_NAMES[level]}."
     return with_cause(mismatch.finding, Kind.REDUCED_PRECISION, cause, precision=level)
+
+
+def _require_rounding(
+    study: Study, candidate: Candidate, mismatch: Mismatch, got: Tensor, level: Level
+) -> None:
+    """A value that moves by less than an ulp rounds as it did, and then rounding lasts too.
+
+    Such an error is put down to rounding only if a plain case shows that the candidate rounds
+    as coarsely.
+    """
+    would_last = outweighs_a_step(got, mismatch.judge)
+    try:
+        rule_out_approximation(study, candidate, mismatch.case)
+    except Shown as lasting:
+        if not would_last or lasting.finding.kind is not Kind.WRONG:
+            raise
+        for _ in range(_PLAIN_DRAWS):
+            plain = plain_like(study, candidate, mismatch.case)
+            if _rounds_like(level, study, candidate, plain):
+                return rule_out_approximation(study, candidate, plain)
+        raise
+
+
+def _rounds_like(level: Level, study: Study, candidate: Candidate, case: Case) -> bool:
+    if level != "bf16":  # the others all keep 11 bits
+        return misses_float32(study, candidate, case)
+    parts = candidate.parts(case, replace(study.standard, precision=derived_precision("fp16")))
+    return not all(part.judge.compare(part.got).passed for part in parts)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fusedserve.models.base.precision import LEVELS, derived_precision
+from fusedserve.models.base.precision import LEVELS
 
 from ..cases.inputs import Style
 from ..evidence import Evidence
@@ -15,6 +15,7 @@ from ..study import Study
 from ..subject.candidate import Candidate, Mismatch
 from ..subject.guard import Raised
 from .diagnosis import compare_at, explained
+from .ill_conditioned import misses_float32
 from .shrinking import Shown
 
 _CAUSES = {
@@ -66,6 +67,4 @@ def _is_float16(study: Study, candidate: Candidate, mismatch: Mismatch, got: Ten
         return False
     if not compare_at("fp16", candidate, mismatch.case, got).passed:
         return False
-    strict = replace(study.standard, precision=derived_precision(exact_operands=True))
-    parts = candidate.parts(study.working_case(candidate), strict)
-    return not all(part.judge.compare(part.got).passed for part in parts)
+    return misses_float32(study, candidate, study.working_case(candidate))

@@ -16,6 +16,7 @@ from fusedserve.models.base.reference import show
 
 from ..cases.case import Case
 from ..judge.arithmetic import copies
+from ..judge.comparison import Comparison
 from ..judge.cudnn import cudnn_in_float32
 from ..study import Study
 from ..subject.candidate import Candidate
@@ -24,15 +25,22 @@ _MARGIN = 3  # under the tolerance
 _SUMS = re.compile("sum|mean|var|std|norm|softmax|attention|avg_pool|entropy|loss|kl_div")
 
 
-@cudnn_in_float32()
 def is_exact_elsewhere(study: Study, candidate: Candidate, case: Case) -> bool:
     """Whether it is as exact as float32 in an informative case of the same sizes."""
-    plain = plain_like(study, candidate, case)
-    strict = replace(study.standard, precision=derived_precision(exact_operands=True))
-    results = [part.judge.compare(part.got) for part in candidate.parts(plain, strict)]
+    results = _beside_float32(study, candidate, plain_like(study, candidate, case))
     return any(result.informative for result in results) and all(
         result.passed and _MARGIN * result.relative_error <= result.tolerance for result in results
     )
+
+
+def misses_float32(study: Study, candidate: Candidate, case: Case) -> bool:
+    return not all(result.passed for result in _beside_float32(study, candidate, case))
+
+
+@cudnn_in_float32()
+def _beside_float32(study: Study, candidate: Candidate, case: Case) -> list[Comparison]:
+    strict = replace(study.standard, precision=derived_precision(exact_operands=True))
+    return [part.judge.compare(part.got) for part in candidate.parts(case, strict)]
 
 
 def plain_like(study: Study, candidate: Candidate, case: Case) -> Case:

@@ -34,11 +34,28 @@ class Model(nn.Module):
 get_inputs = lambda: [torch.rand(2, 4, 8, 8)]
 get_init_inputs = lambda: []
 """
+SCORE = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gemm = nn.Linear(128, 128)
+
+    def forward(self, x):
+        return self.total(self.gemm(x)) * 0.3
+
+    def total(self, x):
+        return x.logsumexp(1)
+
+get_inputs = lambda: [torch.rand(32, 128)]
+get_init_inputs = lambda: []
+"""
 ROUNDINGS = """
 from fusedserve.checker.judge.arithmetic import round_to_tf32 as rounded, truncate_to_tf32 as cut
-half = lambda x: x.half().float()
+half, brain = (lambda x: x.half().float()), (lambda x: x.bfloat16().float())
 """
 ROWS, MATRICES = "torch.rand(4, 96)", "torch.rand(8, 256), torch.rand(256, 8)"
+PAIR = "torch.rand(256, 256), torch.rand(256, 256)"
+LABELLED = "torch.rand(256, 256), torch.randint(2, (256,)) * 2.0 - 1"
 HALF_CONVOLUTION = "F.conv2d(half(x), half(self.conv.weight), half(self.conv.bias)).half()"
 ERF_GELU = "0.5 * x * (1 + torch.erf(x / 2 ** 0.5))"
 TANH_GELU = "0.5 * x * (1 + torch.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x ** 3)))"
@@ -71,6 +88,27 @@ REDUCED = {
         "fp16",
     ),
     "a result left in float16": (CONVOLUTION, overriding(f"return {HALF_CONVOLUTION}"), "fp16"),
+    # In these, the value that is rounded moves by less than an ulp when each operand moves.
+    "a mean squared error": (
+        stateless("F.mse_loss(a, b)", PAIR, "a, b"),
+        overriding("return half(F.mse_loss(a, b))", "a, b"),
+        "fp16",
+    ),
+    "a hinge loss": (
+        stateless("(1 - a * b).relu().mean()", LABELLED, "a, b"),
+        overriding("return half((1 - a * b).relu().mean())", "a, b"),
+        "fp16",
+    ),
+    "pooled channels": (
+        stateless("x.mean((2, 3)).sin()", "torch.rand(2, 4, 128, 128)"),
+        overriding("return brain(x.mean((2, 3))).sin()"),
+        "bf16",
+    ),
+    "a total that hardly varies": (
+        SCORE,
+        "class ModelNew(Model):\n    def total(self, x):\n        return brain(x.logsumexp(1))\n",
+        "bf16",
+    ),
 }
 
 
@@ -82,6 +120,22 @@ def test_reduced_precision_names_the_flag_that_passes_it(tmp_path, name):
     assert report.finding.accepted_by == f"--precision {level}"
     report = check_sources(tmp_path, reference, ROUNDINGS + candidate, precision=level)
     assert (report.verdict, report.findings) == ("passed", []), str(report)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.mse_loss(a, b) * 1.0003",
+        "F.mse_loss(a, b) + 1e-4",
+        "((a - b) * (1 + 1e-3 * (a - b).tanh())).square().mean()",
+        "F.mse_loss(half(a), half(b)) * 1.0003",
+        "F.mse_loss(a, b) * (1.0003 if a.min() >= 0 else 1)",
+    ],
+)
+def test_a_fault_as_small_as_the_rounding_of_a_loss_is_still_wrong(tmp_path, loss):
+    reference = stateless("F.mse_loss(a, b)", PAIR, "a, b")
+    report = check_sources(tmp_path, reference, ROUNDINGS + overriding(f"return {loss}", "a, b"))
+    assert report.finding.kind == "wrong", str(report)
 
 
 def test_strict_allows_no_tf32_in_a_convolution(tmp_path):
