@@ -3,7 +3,6 @@
 import contextlib
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from fusedserve.models.signature import named_outputs
 from .cold_timing import cold_ms
 from .evidence import Evidence
 from .judge.outputs import tensors_in
-from .judge.timing import warm_ms
+from .judge.timing import Entrant, warm_ms_in_turns
 from .peak_memory import peak_bytes
 from .report import Timing
 from .study import Study
@@ -62,25 +61,27 @@ def measure_speed(
             corner = x[(0,) * x.dim()]
             corner.copy_(corner.nextafter(corner.new_tensor(math.inf)))
 
-    def cost(model: Callable[..., object]) -> _Cost:
-        def call() -> list[Tensor]:
-            return [finished(*each) for each in named_outputs(model(*inputs)).items()]
+    def call(model: Callable[..., object]) -> list[Tensor]:
+        return [finished(*each) for each in named_outputs(model(*inputs)).items()]
 
-        deadline = time.monotonic() + seconds
-        warm = warm_ms(call, device, mark)
-        while time.monotonic() < deadline:
-            warm = min(warm, warm_ms(call, device, mark))
+    def costs(*entrants: Entrant) -> list[_Cost]:
+        times = warm_ms_in_turns(entrants, device, seconds, mark)
+        return [cost(*each) for each in zip(entrants, times, strict=True)]
+
+    def cost(entrant: Entrant, warm: float) -> _Cost:
         warm, cold = max(warm, _LEAST_MS), None
-        if device.type == "cuda":
-            runs = min(max(int(1000 * seconds / warm), _LEAST_COLD_RUNS), _MOST_COLD_RUNS)
-            cold = max(statistics.median(cold_ms([call] * runs, mark)), _LEAST_MS)
-        mark()
-        return _Cost(warm, cold, peak_bytes(call, device))
+        with entrant.setting():
+            if device.type == "cuda":
+                runs = min(max(int(1000 * seconds / warm), _LEAST_COLD_RUNS), _MOST_COLD_RUNS)
+                cold = max(statistics.median(cold_ms([entrant.call] * runs, mark)), _LEAST_MS)
+            mark()
+            return _Cost(warm, cold, peak_bytes(entrant.call, device))
 
     with alone():
-        with candidate.guard(_ABOUT):
-            ours = cost(candidate.module)
-        eager = cost(study.reference)
+        ours, eager = costs(
+            Entrant(lambda: call(candidate.module), lambda: candidate.guard(_ABOUT)),
+            Entrant(lambda: call(study.reference)),
+        )
     timing = Timing(
         shapes=[tuple(x.shape) for x in tensors_in(inputs)],
         candidate_ms=ours.warm_ms,
@@ -99,7 +100,7 @@ def measure_speed(
         forbid_eager_fallback()
         model(*inputs)
         with alone():
-            compiled = cost(model)
+            [compiled] = costs(Entrant(lambda: call(model)))
         timing = replace(
             timing,
             compiled_ms=compiled.warm_ms,
