@@ -3,6 +3,7 @@
 import copy
 import math
 import types
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,6 +49,9 @@ _INNER_OPERANDS = {"scaled_dot_product_attention": 1, "multi_head_attention_forw
 _KEPT_BY_TRUNCATION = 1 - 2.0**-11 * 0.72  # of a value, on average
 _EXACT_ON_WHOLES = {"sum", "nansum", "cumsum", *CONTRACTIONS}
 _LAST_WHOLE = 2.81  # over a type's noise: 255 for bfloat16, and 2007 for float16
+
+# cuDNN says so of the widened weights, which are no concern of the model's author.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single", module=__name__)
 
 
 class ResultChange(NamedTuple):

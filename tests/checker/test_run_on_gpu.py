@@ -78,3 +78,16 @@ def test_a_candidate_that_turns_tf32_on_does_not_lower_the_bar(tmp_path, precisi
 def test_a_device_side_assertion_is_a_crash(tmp_path):
     candidate = overriding("return x[torch.full((8,), 2**40, device=x.device)]")
     assert outcome(check_sources(tmp_path, SILU, candidate, DEVICE)) == "crash"
+
+
+def test_a_recurrent_layer_in_float64_draws_no_warning(tmp_path, capfd):
+    reference = """
+class Model(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+get_inputs = lambda: [torch.rand(6, 4, 16)]
+get_init_inputs = lambda: [16, 16]
+"""
+    report = check_sources(tmp_path, reference, "class ModelNew(Model): ...", DEVICE)
+    assert (report.verdict, capfd.readouterr().err) == ("passed", ""), str(report)
