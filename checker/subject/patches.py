@@ -1,21 +1,40 @@
 """Keep the functions that a candidate replaces, such as `F.gelu`, away from its reference.
 
-Both run in one process, so the reference would otherwise call the very kernel that is in question.
+Both run in one process, so the reference would otherwise call the very kernel that is in question,
+or be slowed by a setting that the candidate has changed.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda, cudnn
 
 _PYTORCH = (torch, Tensor, nn, nn.functional, torch.linalg, torch.special, torch.fft)
+_DEFAULT_DTYPE = "PyTorch's default dtype"
+# How to read each, and how to set it.
+_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    _DEFAULT_DTYPE: (torch.get_default_dtype, torch.set_default_dtype),
+    **{
+        f"cudnn.{flag}": (
+            functools.partial(getattr, cudnn, flag),
+            functools.partial(setattr, cudnn, flag),
+        )
+        for flag in ("enabled", "benchmark", "deterministic")
+    },
+    **{
+        f"{kind}_sdp": (getattr(cuda, f"{kind}_sdp_enabled"), getattr(cuda, f"enable_{kind}_sdp"))
+        for kind in ("flash", "mem_efficient", "cudnn", "math")
+    },
+}
 
 # The process's own, as the replacements are.
 _watched: set[Any] = set()
 _replacements: dict[tuple[Any, str], Any] = {}
-_default_dtype: torch.dtype | None = None  # if it has set another
+_changed_settings: dict[str, Any] = {}
 
 
 def watch(reference: nn.Module) -> None:
@@ -25,7 +44,7 @@ def watch(reference: nn.Module) -> None:
 
 def replaced_names() -> list[str]:
     names = sorted(f"{owner.__name__}.{name}" for owner, name in _replacements)
-    return [*names, "PyTorch's default dtype"] if _default_dtype else names
+    return [*names, _DEFAULT_DTYPE] if _DEFAULT_DTYPE in _changed_settings else names
 
 
 @contextlib.contextmanager
@@ -35,7 +54,7 @@ def confined() -> Iterator[None]:
     for (owner, name), function in _replacements.items():
         setattr(owner, name, function)
     try:
-        with _its_default_dtype() if _watched else contextlib.nullcontext():
+        with _its_settings() if _watched else contextlib.nullcontext():
             yield
     finally:
         _replacements.clear()
@@ -54,17 +73,18 @@ def confined() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _its_default_dtype() -> Iterator[None]:
-    global _default_dtype
-    ours = torch.get_default_dtype()
-    if _default_dtype:
-        torch.set_default_dtype(_default_dtype)
+def _its_settings() -> Iterator[None]:
+    ours = {name: read() for name, (read, _) in _SETTINGS.items()}
+    for name, value in _changed_settings.items():
+        _SETTINGS[name][1](value)
     try:
         yield
     finally:
-        _default_dtype = None if torch.get_default_dtype() == ours else torch.get_default_dtype()
-        if _default_dtype:
-            torch.set_default_dtype(ours)
+        _changed_settings.clear()
+        for name, (read, write) in _SETTINGS.items():
+            if (value := read()) != ours[name]:
+                _changed_settings[name] = value
+                write(ours[name])
 
 
 def _is_dynamos(function: object) -> bool:

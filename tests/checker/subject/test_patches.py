@@ -44,3 +44,20 @@ def test_a_default_dtype_is_the_candidates_alone(tmp_path):
 def test_what_dynamo_wraps_is_no_replacement(tmp_path):
     report = check_sources(tmp_path, REFERENCE, "import torch._dynamo" + SAME)
     assert report and "It replaces" not in str(report), str(report)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_changed"),
+    [
+        ("cudnn.benchmark = True", "cudnn.benchmark"),
+        ("cudnn.enabled = False", "not cudnn.enabled"),
+        ("cuda.enable_flash_sdp(False)", "not cuda.flash_sdp_enabled()"),
+    ],
+)
+def test_a_choice_of_kernels_is_the_candidates_alone(tmp_path, change, is_changed):
+    """Or it could slow the baseline down, and have cuDNN tune each run in float64."""
+    reference = "from torch.backends import cuda, cudnn\n"
+    reference += stateless(f"x.sin() + ({is_changed})", "torch.rand(4, 8)")
+    candidate = f"{change}\n" + overriding(f"assert {is_changed}\nreturn x.sin()")
+    report = check_sources(tmp_path, reference, candidate)
+    assert report and "It replaces" not in str(report), str(report)
