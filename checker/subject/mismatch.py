@@ -74,6 +74,8 @@ def _explain(got: Tensor, judge: Judge, result: Comparison, faults: list[Tensor]
             f"{it} differs from the reference by {result.relative_error:.3g} of the output's "
             f"spread (tolerance {result.tolerance:.3g})"
         )
+        if result.relative_error <= result.tolerance:
+            start = f"{it} is within the tolerance as a whole, but its worst value is too far off"
     else:
         wrong = judge.oracle.whole(faults)
         errors.nan_to_num_(math.inf).masked_fill_(~wrong, -1)
