@@ -27,12 +27,15 @@ LARGEST_FLOAT64_CPU_SAMPLE = 2**18
 FLOAT32_BITS = (torch.int32, torch.uint32)
 
 _CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
-_TF32_BY_DEFAULT = _CONVOLUTIONS | {"convolution", "lstm", "gru", "rnn_tanh", "rnn_relu"}  # cuDNN
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_TF32_BY_DEFAULT = _CONVOLUTIONS | _RECURRENT | {"convolution"}  # cuDNN
+_WITH_SEVERAL_RESULTS = _RECURRENT | {"multi_head_attention_forward"}
 _PRODUCTS = {
     "linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm",
     "addbmm", "baddbmm", "addmv", "einsum", "tensordot", "scaled_dot_product_attention",
     "multi_head_attention_forward",
 }  # fmt: skip
+_LAYERS = _CONVOLUTIONS | {"linear"}
 CONTRACTIONS = {"linear", "matmul", "__matmul__", "mm", "bmm", "mv"}  # of their first's last axis
 # The argument that is added to the product, and may be a mask.
 _ADDENDS = {"addmm": 0, "addbmm": 0, "baddbmm": 0, "addmv": 0, "scaled_dot_product_attention": 3}
@@ -57,6 +60,7 @@ warnings.filterwarnings("ignore", "RNN module weights are not part of single", m
 class ResultChange(NamedTuple):
     change: Callable[[Tensor, float], Tensor]  # given the share by which the result may be off
     noise: float  # that share, after a single rounding
+    before_bias: Change | None = None  # of a layer's product
 
 
 @dataclass(eq=False)
@@ -102,9 +106,13 @@ class Arithmetic(TorchFunctionMode):
         if self.product is truncate_to_tf32 and name in _INNER_OPERANDS:
             output = next(tensors_in([result]))
             output.mul_(_KEPT_BY_TRUNCATION ** _INNER_OPERANDS[name])
+        if (after := self.result) and name in _WITH_SEVERAL_RESULTS and type(result) is tuple:
+            return map_floats(result, lambda y: after.change(y, after.noise))
         if not isinstance(result, Tensor) or not result.is_floating_point():
             return result
         result = result.to(self.dtype)
+        if self.result and self.result.before_bias and name in _LAYERS:
+            result = _changed_before_bias(self.result.before_bias, result, *args, **kwargs)
         rounds = self.result and name not in _EXACT
         sources = list(tensors_in([*args, *kwargs.values()])) if rounds else []
         # A view, or the result of an in-place operation, must stay the memory that it is.
@@ -211,6 +219,22 @@ def jitter_by_value(values: Tensor, size: float, generator: torch.Generator) -> 
 def truncate_to_tf32(values: Tensor) -> Tensor:
     """As a tensor core does with float32 operands that nothing has rounded."""
     return (values.float().view(torch.int32) & -0x2000).view(torch.float32).to(values.dtype)
+
+
+def _changed_before_bias(
+    change: Change,
+    result: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *_: Any,
+    **__: Any,
+) -> Tensor:
+    """PyTorch rounds cuDNN's result first. The sums then all round one way, which a mean keeps."""
+    if not isinstance(bias, Tensor):
+        return result
+    bias = bias.to(result.dtype)[(..., *[None] * (weight.dim() - 2))]
+    return change(result - bias) + bias
 
 
 def _holds_exact_wholes(values: Tensor, noise: float) -> bool:

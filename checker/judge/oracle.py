@@ -166,7 +166,8 @@ class Oracle:
         """The reference as a kernel of a reduced precision would round it."""
         rounding = functools.partial(round_to, level)
         if level in STORAGE_TYPES:
-            results = ResultChange(lambda y, _: rounding(y), derived_precision(level).result_jitter)
+            noise = derived_precision(level).result_jitter
+            results = ResultChange(lambda y, _: rounding(y), noise, before_bias=rounding)
             return self.run(rounding, rounding, rounding, results, instead, key=key)
         return self.run(convolution=rounding, product=rounding, instead=instead, key=key)
 
