@@ -15,6 +15,7 @@ from . import (
     custom_kernel,
     deferred_work,
     extremes,
+    half_outputs,
     labels,
     leaking_samples,
     lost_nans,
@@ -28,6 +29,7 @@ from . import (
     small_variances,
     smallest_size,
     stray_stream,
+    stray_writes,
     ties,
     unvaried,
     unwritten_output,
@@ -60,6 +62,7 @@ _OF_BEHAVIOUR: tuple[Probe, ...] = (
 )
 PROBES: tuple[Probe, ...] = (
     own_size.probe,
+    stray_writes.probe,
     other_sizes.probe_slow_batch,  # early, so that the rest can run on a smaller batch
     other_values.probe,
     other_sizes.probe,
@@ -68,6 +71,7 @@ PROBES: tuple[Probe, ...] = (
     small_variances.probe,
     _on_one_case(labels.probe, ties.probe, plain_arguments.probe, minus_infinity.probe),
     unvaried.probe,
+    half_outputs.probe,
     extremes.probe_scales,
     extremes.probe_offsets,
     *_OF_BEHAVIOUR,

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fusedserve.models.base.precision import LEVELS, derived_precision
+from fusedserve.models.base.precision import LEVELS, STORAGE_TYPES, derived_precision
 
 from ..cases.case import Case, Weights
 from ..judge.arithmetic import jitter, round_to_tf32
@@ -20,10 +20,12 @@ from ..judge.comparison import Judge
 from ..judge.cudnn import cudnn_in_float32
 from ..judge.oracle import finite, measure
 from ..judge.pieces import flat_pieces
-from ..report import Kind, with_cause
+from ..judge.standard import Standard
+from ..report import Finding, Kind, with_cause
 from ..study import Study
 from ..subject.candidate import Candidate, Mismatch, Part
 from .formulas import as_approximation
+from .half_arithmetic import half_levels
 from .shrinking import Shown, differing
 from .truncation import truncated_outputs, with_truncated_sums
 
@@ -126,9 +128,23 @@ def rule_out_approximation(study: Study, candidate: Candidate, *cases: Case) -> 
             finding = with_cause(mismatch.finding, Kind.REDUCED_PRECISION, cause, precision=needs)
         else:
             named = as_approximation(study, candidate, strict, mismatch, got)
+            named = named or _as_half_arithmetic(candidate, strict, mismatch)
             finding = named or with_cause(mismatch.finding, Kind.WRONG, _SYSTEMATIC)
         fault = cudnn_in_float32()(differing(candidate, strict, finding))
         raise Shown(finding, exact, candidate.weights, fault)
+
+
+def _as_half_arithmetic(
+    candidate: Candidate, strict: Standard, mismatch: Mismatch
+) -> Finding | None:
+    """A small bias, for one, is rounded off in the same way however the operands move."""
+    for level in half_levels(candidate, mismatch.case):
+        laxer = replace(strict, precision=derived_precision(level, exact_operands=True))
+        is_new = LEVELS.index(level) > LEVELS.index(strict.precision.level)
+        if is_new and candidate.judge(mismatch.case, laxer).compare(mismatch.got).passed:
+            cause = f"It computes in {STORAGE_TYPES[level]}, whose rounding explains that."
+            return with_cause(mismatch.finding, Kind.REDUCED_PRECISION, cause, precision=level)
+    return None
 
 
 def outweighs_a_step(got: Tensor, judge: Judge) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fusedserve.models.signature import BATCH
 
+from ..cases.case import Case
 from ..cases.running import output_of, takes
 from ..cases.sizes import Sizes
 from ..evidence import Evidence
@@ -14,6 +15,7 @@ from ..subject.candidate import Candidate, Mismatch
 from ..subject.guard import Raised
 from .diagnosis import diagnose
 from .overrun import reads_past_an_input
+from .stray_writes import find_stray_write
 from .unwritten_output import find_unwritten
 
 _FEW_SAMPLES = 2
@@ -123,7 +125,7 @@ def _try(study: Study, candidate: Candidate, sizes: Mapping[str, int]) -> bool:
         return False
     try:
         comparison = candidate.expect(case)
-        if not (finding := find_unwritten(candidate, case)):
+        if not (finding := find_unwritten(candidate, case) or _stray_write(study, candidate, case)):
             return comparison.informative
     except Raised:
         raise
@@ -134,7 +136,13 @@ def _try(study: Study, candidate: Candidate, sizes: Mapping[str, int]) -> bool:
     is_fault = finding.severity is Severity.ERROR and finding.kind is not Kind.CRASH
     if is_fault and reads_past_an_input(study, candidate, case):
         finding = replace(finding, kind=Kind.WRONG, message=_OVERRUN)
+    elif finding.kind in (Kind.CHANGED_INPUT, Kind.VARIES):  # as when the write hits a neighbour
+        finding = _stray_write(study, candidate, case) or finding
     raise _at_another_size(finding)
+
+
+def _stray_write(study: Study, candidate: Candidate, case: Case) -> Finding | None:
+    return None if study.problem.alone else find_stray_write(candidate, case)
 
 
 def _at_another_size(finding: Finding) -> Failure:

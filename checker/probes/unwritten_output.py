@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..cases.case import Case
 from ..evidence import Evidence, found
@@ -17,6 +16,7 @@ from ..report import Finding, Kind
 from ..study import Study
 from ..subject.candidate import Candidate
 from ..subject.guard import Raised
+from .dispatch import DispatchMode
 
 
 def probe(study: Study, candidate: Candidate) -> Evidence:
@@ -54,15 +54,6 @@ def _count(masks: list[Tensor], excused: list[Tensor] | None = None) -> int:
         masks = [a & ~b for a, b in zip(masks, excused, strict=True) if a.shape == b.shape]
     # A GPU counts booleans in a copy of eight times their size.
     return int(sum(piece.count_nonzero() for mask in masks for piece in flat_pieces(mask)))
-
-
-class DispatchMode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
 
 
 class _NewMemoryZeroed(DispatchMode):

@@ -49,6 +49,22 @@ class Model(nn.Module):
 get_inputs = lambda: [torch.rand(32, 128)]
 get_init_inputs = lambda: []
 """
+POOLED = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 8, 3)
+        self.conv.bias.data /= 100
+
+    def forward(self, x):
+        return self.product(x).mean((2, 3))
+
+    def product(self, x):
+        return self.conv(x)
+
+get_inputs = lambda: [torch.randn(2, 4, 250, 250)]
+get_init_inputs = lambda: []
+"""
 ROUNDINGS = """
 from fusedserve.checker.judge.arithmetic import round_to_tf32 as rounded, truncate_to_tf32 as cut
 half, brain = (lambda x: x.half().float()), (lambda x: x.bfloat16().float())
@@ -57,6 +73,10 @@ ROWS, MATRICES = "torch.rand(4, 96)", "torch.rand(8, 256), torch.rand(256, 8)"
 PAIR = "torch.rand(256, 256), torch.rand(256, 256)"
 LABELLED = "torch.rand(256, 256), torch.randint(2, (256,)) * 2.0 - 1"
 HALF_CONVOLUTION = "F.conv2d(half(x), half(self.conv.weight), half(self.conv.bias)).half()"
+BIAS_IN_HALF = (
+    "(F.conv2d(half(x), half(self.conv.weight)).half() + self.conv.bias.half()[:, None, None])"
+    ".float()"
+)
 ERF_GELU = "0.5 * x * (1 + torch.erf(x / 2 ** 0.5))"
 TANH_GELU = "0.5 * x * (1 + torch.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x ** 3)))"
 ONE_PASS = "(x - x.mean(1, True)) * ((x * x).mean(1, True) - x.mean(1, True) ** 2 + 1e-5).rsqrt()"
@@ -88,6 +108,11 @@ REDUCED = {
         "fp16",
     ),
     "a result left in float16": (CONVOLUTION, overriding(f"return {HALF_CONVOLUTION}"), "fp16"),
+    "a bias that is added to a float16 result, ahead of a mean": (
+        POOLED,
+        product(BIAS_IN_HALF),
+        "fp16",
+    ),
     # In these, the value that is rounded moves by less than an ulp when each operand moves.
     "a mean squared error": (
         stateless("F.mse_loss(a, b)", PAIR, "a, b"),
@@ -135,6 +160,11 @@ def test_reduced_precision_names_the_flag_that_passes_it(tmp_path, name):
 def test_a_fault_as_small_as_the_rounding_of_a_loss_is_still_wrong(tmp_path, loss):
     reference = stateless("F.mse_loss(a, b)", PAIR, "a, b")
     report = check_sources(tmp_path, reference, ROUNDINGS + overriding(f"return {loss}", "a, b"))
+    assert report.finding.kind == "wrong", str(report)
+
+
+def test_computing_in_float16_excuses_no_more_than_its_rounding(tmp_path):
+    report = check_sources(tmp_path, POOLED, ROUNDINGS + product(f"{BIAS_IN_HALF} * 1.005"))
     assert report.finding.kind == "wrong", str(report)
 
 
