@@ -8,7 +8,7 @@ from fusedserve.models.base.precision import LEVELS, STORAGE_TYPES, Level
 from ..cases.case import Case
 from ..cases.running import outputs_of
 from ..evidence import Evidence
-from ..judge.pieces import sample
+from ..judge.pieces import is_huge, sample
 from ..report import Finding, Kind
 from ..study import Study
 from ..subject.candidate import Candidate
@@ -21,11 +21,15 @@ _LEAST_ROUNDED = 8  # distinct values. One float32 in 8,192 is a float16 by chan
 
 def probe(study: Study, candidate: Candidate) -> Evidence:
     allowed = LEVELS.index(study.standard.precision.level)
-    case = study.working_case(candidate)
-    for name, output in candidate.run(case).items():
-        level = _coarsest_level(output)
-        if level and LEVELS.index(level) > allowed:
-            _require_float32(study, candidate, case._replace(output=name), level)
+    sizes = study.sizes
+    # Some kernels turn to a half type only where the input is large.
+    has_room = not is_huge(sizes.growth * sizes.elements({}))
+    for changes in (sizes.working(), {}) if sizes.working() and has_room else (sizes.working(),):
+        case = study.case(candidate, study.style, changes)
+        levels = {name: _coarsest_level(output) for name, output in candidate.run(case).items()}
+        for name, level in levels.items():
+            if level and LEVELS.index(level) > allowed:
+                _require_float32(study, candidate, case._replace(output=name), level)
     return Evidence()
 
 

@@ -37,3 +37,10 @@ def test_a_reference_with_such_values_asks_for_no_more(tmp_path, forward):
     reference = stateless(forward, "torch.rand(4, 64)")
     report = check_sources(tmp_path, reference, "class ModelNew(Model): ...")
     assert report, str(report)
+
+
+def test_it_is_found_where_only_large_inputs_take_that_path(tmp_path):
+    reference = stateless("a @ b", "torch.rand(512, 512), torch.rand(512, 16)", "a, b")
+    candidate = overriding("return (a @ b).half().float() if len(a) > 256 else a @ b", "a, b")
+    report = check_sources(tmp_path, reference, candidate, precision="tf32")
+    assert [finding.accepted_by for finding in report.findings] == ["--precision fp16"], str(report)
