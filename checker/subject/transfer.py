@@ -80,7 +80,7 @@ def find(study: Study, candidate: Candidate, matches_by_seed: bool) -> Transfer:
     # Under the same name it may keep something else, such as the transpose.
     shared = stock.keys() & seeded.keys()
     is_plain = is_sure and all(
-        torch.equal(stock[k].cpu().squeeze(), seeded[k].squeeze()) for k in shared
+        torch.equal(stock[k].to(seeded[k]).squeeze(), seeded[k].squeeze()) for k in shared
     )
     if matches_by_seed and not is_plain:
         return by_seed

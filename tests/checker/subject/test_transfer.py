@@ -224,3 +224,29 @@ class ModelNew(nn.Module):
 """
     report = check_sources(tmp_path, FADING.replace("18", "40"), candidate)
     assert (report.verdict, "takes no other weights" in report.reason) == ("inconclusive", True)
+
+
+@pytest.mark.slow
+def test_weights_in_a_half_type_go_by_name_where_rounding_hides_the_match(tmp_path):
+    reference = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gate = nn.Linear(32, 32), nn.Parameter(torch.zeros(32))
+
+    def forward(self, x):
+        return (self.linear(x) * self.gate).tanh() / 64 + 1
+
+get_inputs = lambda: [torch.rand(8, 32)]
+"""
+    candidate = """
+class ModelNew(Model):
+    def __init__(self):
+        super().__init__()
+        self.bfloat16()
+
+    def forward(self, x):
+        return super().forward(x.bfloat16()).float()
+"""
+    report = check_sources(tmp_path, reference, candidate)
+    assert (outcome(report), report.weights) == ("reduced precision", "by state_dict"), str(report)
