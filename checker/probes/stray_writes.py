@@ -72,7 +72,8 @@ class GuardBands(DispatchMode):
         """Each moves, so nothing may know its address yet."""
         for storage in new:
             end = storage.nbytes()
-            if storage.device.type == self._device.type and storage.resizable() and end:
+            fits = 0 < end <= _MOST_HELD_BYTES  # a larger one may have no room to move
+            if fits and storage.device.type == self._device.type and storage.resizable():
                 if self._held_bytes + end > _MOST_HELD_BYTES:
                     self.were_written()
                 bytes_of(storage.resize_(end + _BAND_BYTES))[end:].fill_(_FILL)

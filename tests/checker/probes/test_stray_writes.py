@@ -70,6 +70,24 @@ def test_at_whole_tiles_alone_it_passes(tmp_path):
     assert check_sources(tmp_path, reference, candidate, own_size=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return torch.from_numpy((x + 0).numpy() * 2).clone()",
+        "with torch.inference_mode():\n    return x + x",
+        "return F.pad(x + x, (0, 64))[:, : x.shape[1]].contiguous()",
+        "return torch.add(x, x, out=torch.empty(0))",
+        "return (x + x).to_sparse().to_dense()",
+        "return torch.nested.as_nested_tensor(list(x + x)).to_padded_tensor(0)",
+        "import copy\nreturn copy.deepcopy(x + x)",
+    ],
+)
+def test_other_ways_to_get_memory_are_no_stray_write(tmp_path, body):
+    report = check_sources(tmp_path, stateless("x * 2", "torch.rand(4, 60)"), overriding(body))
+    assert (report.verdict, report.own_size_only) == ("passed", False), str(report)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("mask", "expected"), [(", mask=offsets < count", []), ("", ["wrong at another size"])]
@@ -101,6 +119,12 @@ def test_a_write_counts_after_its_tensor_was_let_go(monkeypatch, device):
             torch.ones(4, device=device)
     assert len(bands._ends) <= 4
     assert bands.were_written()
+
+
+def test_a_huge_tensor_stays_where_it_is(monkeypatch):
+    monkeypatch.setattr(stray_writes, "_MOST_HELD_BYTES", 2**16)
+    with GuardBands(CPU):
+        assert torch.ones(2**15).untyped_storage().nbytes() == 2**17
 
 
 @pytest.mark.gpu
