@@ -87,7 +87,7 @@ class Study:
     ) -> Case:
         """With no seed it is new to the candidate. With no style its values are get_inputs()'s."""
         shapes, seed = self.sizes.shapes(sizes), seed or next(candidate.seeds)
-        if is_huge(self.sizes.growth * self.sizes.elements(sizes)):
+        if is_huge(self.sizes.work(sizes)):
             gc.collect()  # a finding's traceback may still hold the last one
         inputs = self.maker.draw(style, shapes, seed)
         # Without a second, a judge makes its own, a piece at a time.

@@ -31,10 +31,13 @@ class Sizes:
     def elements(self, changes: Mapping[str, int]) -> int:
         return sum(map(math.prod, self.shapes(changes)))
 
+    def work(self, changes: Mapping[str, int]) -> float:
+        """The elements in the largest tensor of a run, about."""
+        return self.growth * self.elements(changes)
+
     def working_batch(self) -> dict[str, int]:
         """A smaller batch, where the file's own is slow."""
-        elements = self.elements({})
-        slow = elements > _WORKING_INPUTS or self.growth * elements > _WORKING_INTERMEDIATES
+        slow = self.elements({}) > _WORKING_INPUTS or self.work({}) > _WORKING_INTERMEDIATES
         return {BATCH: _WORKING_BATCH} if slow and self.own.get(BATCH, 0) > _WORKING_BATCH else {}
 
     def working(self) -> dict[str, int]:
@@ -79,7 +82,7 @@ def with_small_sizes(sizes: Sizes, score: Callable[[dict[str, int]], float]) -> 
     """Halves axes while even a small batch is too large, and the case stays as informative."""
     tried, best = sizes.working_batch(), None
     left = {name: size for name, size in sizes.own.items() if name != BATCH}
-    while left and is_huge(2 * sizes.growth * sizes.elements(tried)):
+    while left and is_huge(2 * sizes.work(tried)):
         best = score(tried) if best is None else best
         name = max(left, key=left.__getitem__)
         half = left.pop(name) // 2

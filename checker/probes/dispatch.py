@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..cases.case import Case
+from ..judge.oracle import Inputs
 from ..judge.outputs import tensors_in
+from ..subject.candidate import Candidate
+from ..subject.guard import Raised
 
 
 class DispatchMode(TorchDispatchMode):
@@ -24,6 +28,19 @@ def has_compiled() -> bool:
     """What torch.compile has made does not run under a mode."""
     utils = sys.modules.get("torch._dynamo.utils")  # importing it takes seconds
     return bool(utils and utils.counters["stats"]["unique_graphs"])
+
+
+def call_under(mode: DispatchMode, candidate: Candidate, case: Case, arguments: Inputs) -> bool:
+    """False if the candidate cannot run under a mode, which is no fault."""
+    if has_compiled():
+        return False
+    try:
+        with candidate.guard(case.about), mode:
+            candidate.module(*arguments)
+    except Raised:
+        candidate.renew()
+        return False
+    return True
 
 
 def dense_tensors(values: Collection[Any]) -> list[Tensor]:

@@ -11,22 +11,15 @@ from ..cases.case import Case
 from ..judge.outputs import tensors_in
 from ..judge.selection import operation_name
 from ..subject.candidate import Candidate
-from ..subject.guard import Raised
-from .dispatch import DispatchMode, has_compiled
+from .dispatch import DispatchMode, call_under
 
 _CONVERSIONS = ("_to_copy", "copy_", "clone", "lift_fresh")
 
 
 def half_levels(candidate: Candidate, case: Case) -> list[Level]:
     """The types of its results, and of the tensors that it makes for its kernels to write."""
-    if has_compiled():
-        return []
-    arguments, results = candidate.arguments(case), _ResultTypes()
-    try:
-        with candidate.guard(case.about), results:
-            candidate.module(*arguments)
-    except Raised:  # it cannot run under a mode
-        candidate.renew()
+    results = _ResultTypes()
+    if not call_under(results, candidate, case, candidate.arguments(case)):
         return []
     return [level for level, dtype in STORAGE_TYPES.items() if dtype in results.seen]
 

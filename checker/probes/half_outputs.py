@@ -23,7 +23,7 @@ def probe(study: Study, candidate: Candidate) -> Evidence:
     allowed = LEVELS.index(study.standard.precision.level)
     sizes = study.sizes
     # Some kernels turn to a half type only where the input is large.
-    has_room = not is_huge(sizes.growth * sizes.elements({}))
+    has_room = not is_huge(sizes.work({}))
     for changes in (sizes.working(), {}) if sizes.working() and has_room else (sizes.working(),):
         case = study.case(candidate, study.style, changes)
         levels = {name: _coarsest_level(output) for name, output in candidate.run(case).items()}

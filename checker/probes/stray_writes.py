@@ -16,8 +16,7 @@ from ..judge.pieces import is_huge
 from ..report import Finding, Kind
 from ..study import Study
 from ..subject.candidate import Candidate
-from ..subject.guard import Raised
-from .dispatch import DispatchMode, bytes_of, dense_tensors, has_compiled, storages
+from .dispatch import DispatchMode, bytes_of, call_under, dense_tensors, storages
 
 _BAND_BYTES = 2**14
 _FILL = 0xA5  # a negative float of every width, which an activation in place would change
@@ -26,24 +25,19 @@ _MESSAGE = "It writes past the end of a tensor, as a store with no mask or bound
 
 
 def probe(study: Study, candidate: Candidate) -> Evidence:
-    if is_huge(study.sizes.growth * study.sizes.elements({})):
+    if is_huge(study.sizes.work({})):
         return Evidence()
     finding = find_stray_write(candidate, study.case(candidate, study.style, {}))
     return found(finding) if finding else Evidence()
 
 
 def find_stray_write(candidate: Candidate, case: Case) -> Finding | None:
-    if has_compiled() or is_huge(candidate.standard.work(case.inputs)):
+    if is_huge(candidate.standard.work(case.inputs)):
         return None
     arguments, bands = copies(case.inputs), GuardBands(candidate.guard.device)
     bands.add(storages(arguments))
-    try:
-        with candidate.guard(case.about), bands:
-            candidate.module(*arguments)
-    except Raised:  # it cannot run under a mode
-        candidate.renew()
-        return None
-    return Finding(Kind.WRONG, _MESSAGE, case.about) if bands.were_written() else None
+    has_strayed = call_under(bands, candidate, case, arguments) and bands.were_written()
+    return Finding(Kind.WRONG, _MESSAGE, case.about) if has_strayed else None
 
 
 class GuardBands(DispatchMode):
